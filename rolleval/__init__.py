@@ -1,0 +1,43 @@
+"""Evaluate language models on ArxivRollBench, RUBIN and NewReasoning.
+
+The names in `__all__` are the whole public API. The submodules are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rolleval.api import resume, run
+    from rolleval.config import RunConfig
+    from rolleval.errors import InputError, RollevalError
+    from rolleval.results import BenchmarkResult, GroupResult, Metric, RunResult
+
+__all__ = [
+    "BenchmarkResult",
+    "GroupResult",
+    "InputError",
+    "Metric",
+    "RollevalError",
+    "RunConfig",
+    "RunResult",
+    "resume",
+    "run",
+]
+
+_MODULES = ("errors", "config", "results", "api")
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that the command can take a key out of its arguments before anything slow is imported.
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("rolleval")
+    if name in __all__:
+        modules = (import_module(f"rolleval.{module}") for module in _MODULES)
+        return next(getattr(module, name) for module in modules if hasattr(module, name))
+    raise AttributeError(f"module 'rolleval' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

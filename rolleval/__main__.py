@@ -1,0 +1,3 @@
+from rolleval.cli.entry import main
+
+main()

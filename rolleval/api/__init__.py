@@ -1,0 +1,31 @@
+"""Running and resuming from Python."""
+
+import os
+import signal
+
+from rolleval.api.execution import Execution, resumed, started
+from rolleval.config import RunConfig, default_store
+from rolleval.results import RunResult
+
+
+def run(config: RunConfig) -> RunResult:
+    """Evaluate a model, asking only what the store lacks. Works inside a running event loop too.
+
+    Bad input raises `InputError`. A run that ends with rows missing returns with `complete` false.
+    Ctrl-C saves the answers that have arrived, and then raises `KeyboardInterrupt` as usual.
+    """
+    return _finish(started(config))
+
+
+def resume(
+    run_id: str = "latest", *, store: str | os.PathLike[str] | None = None, api_key: str | None = None
+) -> RunResult:
+    """Go on with a run, named by its id, a prefix of it, or `latest`."""
+    return _finish(resumed(os.fspath(store or default_store()), run_id, {"api_key": api_key}))
+
+
+def _finish(execution: Execution) -> RunResult:
+    result = execution.finish()
+    if execution.caught_signal:
+        signal.raise_signal(execution.caught_signal)
+    return result

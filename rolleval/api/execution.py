@@ -1,0 +1,107 @@
+"""Carry a run out on a thread of its own, while the calling thread takes signals and shows progress.
+
+The thread also keeps Prefect away from a notebook's event loop and from the process's signal handlers.
+"""
+
+import contextvars
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from rolleval.config import RunConfig
+from rolleval.pipeline.attempt import Attempt, Progress
+from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run
+from rolleval.results import RunResult
+from rolleval.store import runs
+from rolleval.store.files import Store, open_store
+from rolleval.store.manifest import Manifest
+from rolleval.text import counted
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Execution:
+    def __init__(self, store: Store, manifest: Manifest, attempt: Attempt, known: RunResult | None = None) -> None:
+        self._store = store
+        self._manifest = manifest
+        self._attempt = attempt
+        self._known = known
+        self._signals: list[int] = []
+
+    @property
+    def caught_signal(self) -> int | None:
+        return self._signals[0] if self._signals else None
+
+    def finish(self, show: Callable[[Progress], None] = lambda _: None) -> RunResult:
+        if self._known:
+            return self._known
+        outcome: Future[RunResult] = Future()
+        context = contextvars.copy_context()
+        with self._catching_signals():
+            threading.Thread(target=context.run, args=(self._work, outcome), name="rolleval", daemon=True).start()
+            try:
+                while not wait([outcome], _TICK_SECONDS).done:
+                    self._heed_signals()
+                    show(self._attempt.progress)
+            except BaseException as error:
+                # A closed terminal or pipe must not cost the answers that have arrived.
+                self._attempt.stop.request(f"Stopped by {type(error).__name__}.")
+                wait([outcome])
+                raise
+        return outcome.result()
+
+    def _work(self, outcome: Future[RunResult]) -> None:
+        try:
+            # Prefect takes seconds to import, which commands that only read the store must not pay.
+            from rolleval.flows.launch import launch
+
+            outcome.set_result(launch(self._store, self._manifest, self._attempt))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    def _heed_signals(self) -> None:
+        stop = self._attempt.stop
+        if self._signals and not stop.is_set:
+            stop.request(f"Interrupted by {signal.Signals(self._signals[0]).name}.")
+            log.warning("Stopping: saving the answers that have arrived. Interrupt again to skip the scores.")
+        stop.is_urgent = len(self._signals) > 1
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def note(number: int, _: FrameType | None) -> None:
+            self._signals.append(number)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        # Under nohup a hang-up is ignored, and stays so.
+        numbers = [n for n in _SIGNALS if is_main and (n, signal.getsignal(n)) != (signal.SIGHUP, signal.SIG_IGN)]
+        previous = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def started(config: RunConfig) -> Execution:
+    attempt = Attempt(config)
+    store, manifest = draft_run(config)
+    record_run(store, manifest)
+    log.info("Run %s: %s on %s.", manifest.run_id, config.model, counted(manifest.rows, "row"))
+    return Execution(store, manifest, attempt)
+
+
+def resumed(location: str, reference: str, changes: Mapping[str, Any]) -> Execution:
+    store = open_store(location)
+    manifest = runs.find_run(store, reference)
+    attempt = Attempt(config_to_resume(manifest, changes))
+    result = runs.read_result(store, manifest)
+    log.info("Run %s is already complete." if result.complete else "Resuming run %s.", manifest.run_id)
+    return Execution(store, manifest, attempt, known=result if result.complete else None)

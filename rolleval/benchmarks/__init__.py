@@ -1,0 +1,1 @@
+"""What a benchmark is, the three that ship, and where their rows come from."""

@@ -1,0 +1,81 @@
+"""ArxivRollBench: four-option questions cut from recent arXiv papers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from rolleval.benchmarks import arxivroll_names as names
+from rolleval.benchmarks.base import Benchmark, BrokenRowError, RawRow, Row
+from rolleval.benchmarks.fields import fold, quoted, required_text
+
+LETTERS = "ABCD"
+TASK_NAMES = {"s": "sequencing", "c": "cloze", "p": "prediction"}
+
+_PASSAGE_FIELDS = {"s": ("shuffled_text",), "c": ("text_with_holes", "text_candidates"), "p": ("context",)}
+
+# The benchmark's definition, to the byte.
+_FORMAT = (
+    "Answer the following ArxivRollBench multiple choice question. The entire content of your response "
+    "should be of the following format: 'ANSWER: [LETTER]' (without quotes) where [LETTER] is one of A,B,C,D."
+)
+_SELECT = "Select the option that correctly completes the sequencing or cloze task."
+_QUESTIONS = {
+    "s": _SELECT + "\n\n{shuffled_text}",
+    "c": _SELECT + "\n\n{text_with_holes}\n\n{text_candidates}",
+    "p": "Given the context, select the text that is the next sequence.\n\nContext:\n{context}",
+}
+_OPTIONS = "A) {A}\nB) {B}\nC) {C}\nD) {D}"
+_PROMPTS = {task: f"{_FORMAT}\n\n{question}\n\n{_OPTIONS}" for task, question in _QUESTIONS.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArxivRoll(Benchmark):
+    compact: bool
+
+    metrics = ("acc",)
+    splits = ("train",)
+    has_subsets = True
+    layout = "files named after their subset, such as 2024b_cs_s.jsonl, or a hub download of this dataset"
+
+    @property
+    def huggingface_owner(self) -> str:
+        return names.OWNER
+
+    def huggingface_repos(self, listed: Sequence[str] | None) -> dict[str, str]:
+        return names.repos_by_subset(listed, compact=self.compact)
+
+    def subset_of(self, path: PurePosixPath, split: str) -> str | None:
+        return names.subset_in_path(path, compact=self.compact)
+
+    def required_fields(self, subset: str) -> tuple[str, ...]:
+        return (*_PASSAGE_FIELDS[subset[-1]], *LETTERS, "label")
+
+    def read_row(self, subset: str, raw: RawRow, position: int, prompts: Sequence[str]) -> Row:
+        inputs = {name: required_text(raw, name) for name in self.required_fields(subset)}
+        target = _letter_of(inputs.pop("label"))
+        return Row(position, None, inputs, LETTERS, target, {})
+
+    def prompt(self, subset: str, row: Row) -> str:
+        return _PROMPTS[subset[-1]].format_map(row.inputs)
+
+    def prompt_kind(self, subset: str) -> str:
+        return f"{self.family} {TASK_NAMES[subset[-1]]}"
+
+    def groups(self, subset: str, row: Row) -> dict[str, str]:
+        release, domain, task = names.split_subset(subset)
+        return {
+            "subset": subset,
+            "release": release,
+            "domain": domain,
+            "task": task,
+            "release_task": f"{release}_{task}",
+        }
+
+
+def _letter_of(label: str) -> str:
+    # A bare digit is refused: it could count from 0 or from 1.
+    match = re.fullmatch(r"selection_?([1-4])|([a-d])", fold(label[:100]))
+    if not match:
+        raise BrokenRowError(f"the label {quoted(label)} is not one of Selection 1 to 4, or A to D")
+    return LETTERS[int(match[1]) - 1] if match[1] else match[2].upper()

@@ -1,0 +1,97 @@
+"""What every benchmark provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, ClassVar
+
+Message = dict[str, str]
+RawRow = Mapping[str, Any]
+"""A row as a file holds it, with its field names folded by `fields.fold`."""
+
+
+class BrokenRowError(ValueError):
+    """The reader that catches this adds the file and the line."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    row_id: int
+    instruction: str | None
+    """The row's own prompt template, in benchmarks that have one."""
+    inputs: dict[str, str]
+    letters: str
+    """The letters of the options that it offers, in order."""
+    target: str | None
+    """The key's letters, joined by `; `. None where the key is withheld."""
+    meta: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark(ABC):
+    name: str
+    title: str
+    family: str
+    """Benchmarks of one family share answers: the compact set's rows are also in the full one."""
+    summary: str = ""
+    modelscope_repo: str | None = None
+    is_sample: bool = False
+
+    version: ClassVar[int] = 1
+    """Raised when the same source would give other rows or prompts."""
+    metrics: ClassVar[tuple[str, ...]]
+    splits: ClassVar[tuple[str, ...]]
+    has_subsets: ClassVar[bool]
+    layout: ClassVar[str]
+    """Tells a user what `--data` expects."""
+
+    @property
+    def multiple_answers(self) -> bool:
+        return False
+
+    def split_for(self, wanted: str) -> str:
+        return wanted if wanted in self.splits else self.splits[0]
+
+    @abstractmethod
+    def huggingface_repos(self, listed: Sequence[str] | None) -> dict[str, str]:
+        """Repositories by subset, out of those that the owner has, or the known ones if `listed` is None."""
+
+    @property
+    def huggingface_owner(self) -> str | None:
+        """Whose repositories to list, where new subsets appear as new repositories."""
+        return None
+
+    @abstractmethod
+    def subset_of(self, path: PurePosixPath, split: str) -> str | None:
+        """The subset whose rows a file holds, judging by its path; None if it is no part of this split."""
+
+    def lone_file_subset(self, path: PurePosixPath, split: str) -> str | None:
+        """The same for a file that the user named directly."""
+        return self.subset_of(path, split)
+
+    @abstractmethod
+    def required_fields(self, subset: str) -> tuple[str, ...]:
+        """What a table's header must name."""
+
+    @abstractmethod
+    def read_row(self, subset: str, raw: RawRow, position: int, prompts: Sequence[str]) -> Row:
+        """`prompts` are those of a `dataset_meta.json` beside the file, if there is one."""
+
+    def oddities(self, row: Row) -> Iterator[str]:
+        """What is worth a warning in a row that can still be run."""
+        return iter(())
+
+    @abstractmethod
+    def prompt(self, subset: str, row: Row) -> str: ...
+
+    def messages(self, subset: str, row: Row) -> list[Message]:
+        return [{"role": "user", "content": self.prompt(subset, row)}]
+
+    def prompt_kind(self, subset: str) -> str:
+        """Subsets of one kind lay their prompts out alike."""
+        return self.name
+
+    @abstractmethod
+    def groups(self, subset: str, row: Row) -> dict[str, str]:
+        """The row's value in each dimension that results are broken down by."""

@@ -1,0 +1,57 @@
+"""Hugging Face: one repository a subset, pinned by commit."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError
+
+from rolleval.benchmarks.base import Benchmark
+from rolleval.benchmarks.sources import layout
+from rolleval.benchmarks.sources.hub_errors import explained
+from rolleval.benchmarks.sources.reading import LocalFile
+from rolleval.benchmarks.sources.source import Offer, Snapshot
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 20
+
+
+def offer(benchmark: Benchmark, split: str) -> Offer:
+    repos = benchmark.huggingface_repos(_owners_repos(benchmark))
+    return {subset: partial(_snapshot, benchmark, split, subset, repo) for subset, repo in repos.items()}
+
+
+def _owners_repos(benchmark: Benchmark) -> list[str] | None:
+    if not benchmark.huggingface_owner:
+        return None
+    with explained("huggingface", benchmark, f"the subsets of {benchmark.name}"):
+        try:
+            repos = [dataset.id for dataset in HfApi().list_datasets(author=benchmark.huggingface_owner)]
+        except HfHubHTTPError as error:
+            if error.response.status_code not in (403, 404, 405, 501):
+                raise
+            repos = []
+    if not benchmark.huggingface_repos(repos):
+        log.warning("The hub does not list the subsets of %s, so only the known releases are used.", benchmark.name)
+        return None
+    return repos
+
+
+def _snapshot(benchmark: Benchmark, split: str, subset: str, repo: str) -> Snapshot:
+    api = HfApi()
+    with explained("huggingface", benchmark, repo):
+        info = api.dataset_info(repo, timeout=_TIMEOUT_SECONDS)
+        paths = [file.rfilename for file in info.siblings or []]
+        card = f"---\n{info.card_data.to_yaml()}\n---" if info.card_data else None
+        files = layout.files_by_subset(benchmark, split, repo, paths, card).get(subset)
+        if not files or not info.sha:
+            raise LookupError(f"the repository has no files of the split {split}")
+
+    def download(scratch: Path) -> list[LocalFile]:
+        get = partial(api.hf_hub_download, repo, repo_type="dataset", revision=info.sha, cache_dir=scratch)
+        with explained("huggingface", benchmark, repo):
+            return [LocalFile(Path(get(file)), f"{repo}/{file}") for file in files]
+
+    return Snapshot(f"huggingface:{repo}", info.sha, download)

@@ -1,0 +1,22 @@
+"""What a hub or a folder offers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rolleval.benchmarks.sources.reading import LocalFile
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One subset at one moment."""
+
+    origin: str
+    revision: str
+    """Changes whenever the files do, and is known without downloading them."""
+    download: Callable[[Path], list[LocalFile]]
+    """Given a scratch folder, makes the files readable on this machine."""
+
+
+Offer = dict[str, Callable[[], Snapshot]]
+"""By subset. Looking one up may cost a request or a pass over a file, so it is done only when needed."""

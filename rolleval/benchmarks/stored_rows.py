@@ -1,0 +1,44 @@
+"""Rows to and from the Parquet parts that pin them."""
+
+import hashlib
+from typing import NamedTuple
+
+import orjson
+
+from rolleval.benchmarks.base import BrokenRowError, Row
+from rolleval.store import parquet
+from rolleval.store.files import Store
+
+
+class StoredRow(NamedTuple):
+    """One row of `schemas.ROWS`, in its order."""
+
+    row_id: int
+    row_hash: str
+    instruction: str | None
+    inputs: bytes
+    letters: str
+    target: str | None
+    meta: bytes
+
+
+def stored(row: Row) -> StoredRow:
+    try:
+        inputs = orjson.dumps(row.inputs, option=orjson.OPT_SORT_KEYS)
+        meta = orjson.dumps(row.meta)
+        frame = orjson.dumps([row.instruction, row.target])
+    except orjson.JSONEncodeError:
+        raise BrokenRowError("the text has half of a UTF-16 surrogate pair, which is no character") from None
+    row_hash = hashlib.sha256(frame + inputs).hexdigest()[:32]
+    return StoredRow(row.row_id, row_hash, row.instruction, inputs, row.letters, row.target, meta)
+
+
+def load_rows(store: Store, path: str, count: int) -> list[tuple[Row, str]]:
+    """The first `count` rows of a part, each with its hash."""
+    table = parquet.read_part(store, path, StoredRow._fields).slice(0, count)
+    return [
+        (Row(row_id, instruction, orjson.loads(inputs), letters, target, orjson.loads(meta)), row_hash)
+        for row_id, row_hash, instruction, inputs, letters, target, meta in zip(
+            *(column.to_pylist() for column in table.columns), strict=True
+        )
+    ]

@@ -1,0 +1,1 @@
+"""The `rolleval` command: parse, call, print."""

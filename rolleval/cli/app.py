@@ -1,0 +1,69 @@
+"""The commands, and what each kind of error does to the exit status."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from cyclopts import App, CycloptsError, Parameter
+
+import rolleval
+from rolleval.cli import data_commands, result_commands, run_commands
+from rolleval.cli.output import BAD_INPUT, INCOMPLETE, notices
+from rolleval.errors import RollevalError
+from rolleval.report.terminal import NoticeHandler, say
+
+app = App(
+    name="rolleval",
+    help="Evaluate language models on ArxivRollBench, RUBIN and NewReasoning.",
+    version=lambda: str(rolleval.__version__),
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+    help_format="plaintext",
+)
+_COMMANDS: tuple[Callable[..., int | None], ...] = (
+    run_commands.run,
+    run_commands.resume,
+    result_commands.runs,
+    result_commands.show,
+    result_commands.export,
+    data_commands.datasets,
+    data_commands.fetch,
+)
+for place, command in enumerate(_COMMANDS):
+    app.command(command, sort_key=place)
+
+
+def execute(arguments: list[str]) -> int:
+    _set_up_process()
+    try:
+        status = app(arguments, exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+        return int(status or 0)
+    except (CycloptsError, RollevalError) as error:
+        say(notices, f"rolleval: {error}", "red")
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        say(notices, "rolleval: interrupted before anything was asked. Run the same command again.", "yellow")
+        return INCOMPLETE
+    except BrokenPipeError:
+        # The reader has what it wanted, as with `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _set_up_process() -> None:
+    # Unwinding on SIGTERM, as on Ctrl-C, removes temporary files.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    log = logging.getLogger("rolleval")
+    log.handlers, log.propagate = [NoticeHandler(notices)], False
+    log.setLevel(logging.INFO)
+    # Their retries end in one message of ours.
+    for name in ("modelscope_hub", "urllib3", "huggingface_hub"):
+        logging.getLogger(name).addHandler(logging.NullHandler())
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,0 +1,77 @@
+"""`datasets` and `fetch`."""
+
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from rolleval.benchmarks import catalog
+from rolleval.cli import options, output
+from rolleval.cli.options import JsonFlag, StoreFlag
+from rolleval.config import DataConfig, default_store, validated
+from rolleval.report.terminal import print_table, say
+from rolleval.store.datasets import read_listing
+from rolleval.store.files import Store, open_store
+from rolleval.text import counted
+
+
+def datasets(*, store: StoreFlag = None, json: JsonFlag = False) -> None:
+    """List the datasets, and what the store holds of each."""
+    opened = open_store(store or default_store())
+    entries = [_entry(opened, name) for name in catalog.DATASETS]
+    if json:
+        output.print_json(entries)
+    else:
+        rows = [[entry["name"], entry["description"], _holdings(entry)] for entry in entries]
+        print_table(output.results, ["dataset", "what it is", "in the store"], rows, left=3)
+
+
+def fetch(
+    *names: Annotated[str, Parameter(help="The datasets to fetch.")],
+    sources: options.SourceFlags | None = None,
+    store: StoreFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Pin the newest rows of datasets in the store, so that runs need no hub."""
+    from rolleval.benchmarks.sources.resolve import chosen_benchmarks, resolve
+
+    values = {"datasets": list(names), "store": store or default_store(), **options.given(sources)}
+    config = validated(DataConfig, values, {"datasets": "a dataset's name"})
+    chosen_benchmarks(config)
+    opened = open_store(config.store, create=True)
+    fetched = resolve(opened, config, refresh=True)
+    if json:
+        output.print_json({p.benchmark.name: [s.model_dump(mode="json") for s in p.subsets] for p in fetched})
+        return
+    for pinned in fetched:
+        rows = counted(sum(subset.rows for subset in pinned.subsets), "row")
+        where = counted(len(pinned.subsets), "subset") if pinned.benchmark.has_subsets else f"the split {pinned.split}"
+        say(output.results, f"{pinned.benchmark.name}: {rows} of {where} are pinned in {opened.uri}.")
+        for warning in (warning for subset in pinned.subsets for warning in subset.warnings):
+            say(output.notices, f"Warning: {warning}", "yellow")
+
+
+def _entry(store: Store, name: str) -> dict[str, Any]:
+    if name == catalog.SAMPLE:
+        return {"name": name, "description": catalog.SAMPLE_SUMMARY, "built_in": True, "fetched": {}}
+    (benchmark,) = catalog.benchmarks_of(name)
+    listings = {split: read_listing(store, name, split) for split in benchmark.splits}
+    fetched = {
+        split: {
+            "origin": listing.origin,
+            "listed_at": listing.listed_at.isoformat(),
+            "rows": sum(subset.rows for subset in listing.pinned.values()),
+            "subsets": sorted(listing.pinned),
+            "offered": listing.offered,
+        }
+        for split, listing in listings.items()
+        if listing
+    }
+    return {"name": name, "description": benchmark.summary, "built_in": False, "fetched": fetched}
+
+
+def _holdings(entry: dict[str, Any]) -> str:
+    lines = []
+    for split, held in entry["fetched"].items():
+        part = f"{len(held['subsets'])} of {len(held['offered'])} subsets" if split == "train" else split
+        lines.append(f"{part}: {counted(held['rows'], 'row')}, {held['listed_at'][:10]}")
+    return "\n".join(lines) or ("built in" if entry["built_in"] else "not fetched")

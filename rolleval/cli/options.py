@@ -1,0 +1,101 @@
+"""The flags, by what they govern. None stands for "not given", so that a config file can supply it."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from rolleval.config import DEFAULT_MAX_TOKENS, Dtype, Hub, Split
+from rolleval.errors import InputError
+
+_MODEL, _ROWS, _GENERATION, _REQUESTS = (
+    Group(name, sort_key=place) for place, name in enumerate(("Model", "Rows", "Generation", "Requests"))
+)
+
+StoreFlag = Annotated[
+    str | None, Parameter(help="A folder or s3://bucket/prefix. Default: ROLLEVAL_STORE, else ./rolleval-store.")
+]
+JsonFlag = Annotated[bool, Parameter(help="Print only JSON on standard output.")]
+RunArgument = Annotated[str, Parameter(help="A run's id, the start of one, or latest.")]
+Words = Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)]
+
+
+@Parameter(name="*", group=_MODEL)
+@dataclass(kw_only=True)
+class ModelFlags:
+    model: str | None = None
+    """The API's name for the model; without --api-url, a Hugging Face name or a folder. Required."""
+    api_url: str | None = None
+    """An OpenAI-compatible base URL, such as https://api.openai.com/v1."""
+    model_id: str | None = None
+    """State the model's identity: runs with the same id share answers, whatever their name and URL."""
+    dtype: Dtype | None = None
+    """A local model's number format. Default: auto, the weights' own."""
+
+
+@Parameter(name="*", group=_ROWS)
+@dataclass(kw_only=True)
+class SourceFlags:
+    subsets: Words = None
+    """Globs for ArxivRollBench's subsets, such as '2026a_*' or '*_cs_p'."""
+    data: Words = None
+    """NAME=PATH: read a dataset from a file, a folder or an s3:// URI instead of a hub."""
+    hub: Hub | None = None
+    """Where to download from. Default: huggingface."""
+    split: Split | None = None
+    """For rubin and newreasoning. The keys of test are withheld; shots has a few rows with keys."""
+
+
+@Parameter(name="*", group=_ROWS)
+@dataclass(kw_only=True)
+class SelectionFlags:
+    datasets: Words = None
+    """arxivrollbench, arxivrollbench_full, rubin, newreasoning or sample. Required."""
+    limit: str | None = None
+    """Take the first N rows of each subset, or a share such as 0.1."""
+
+
+@Parameter(name="*", group=_GENERATION)
+@dataclass(kw_only=True)
+class GenerationFlags:
+    temperature: float | None = None
+    """Default: 0."""
+    max_tokens: Annotated[
+        int | None, Parameter(help=f"The most for a reply, thinking included. Default: {DEFAULT_MAX_TOKENS}.")
+    ] = None
+    extra_body: str | None = None
+    """A JSON object of further request fields, such as '{"reasoning_effort": "low"}'."""
+    fresh: bool | None = None
+    """Ask anew, because the model has changed. Later runs go on from the new answers; old runs stay."""
+
+
+@Parameter(name="*", group=_REQUESTS)
+@dataclass(kw_only=True)
+class RequestFlags:
+    api_key: str | None = None
+    """Default: OPENAI_API_KEY."""
+    concurrency: int | None = None
+    """Requests at a time. Default: 32 for an API, 2 for a local model."""
+    timeout: float | None = None
+    """Seconds that one request may take. Default: 600 for an API."""
+    max_retries: int | None = None
+    """Retries before a row counts as failed. Default: 10."""
+
+
+def given(*flag_sets: Any) -> dict[str, Any]:
+    """The flags that were set, by their names in a config file."""
+    values = {name: value for flags in flag_sets if flags for name, value in asdict(flags).items() if value is not None}
+    if "data" in values:
+        values["data"] = _data_table(values["data"])
+    return values
+
+
+def _data_table(pairs: list[str]) -> dict[str, str]:
+    table: dict[str, str] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not name or not path:
+            raise InputError(f"--data takes NAME=PATH, such as arxivrollbench_full=./rows, not {pair!r}")
+        if table.setdefault(name.strip().lower(), path) != path:
+            raise InputError(f"--data names {name} twice")
+    return table

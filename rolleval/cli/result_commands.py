@@ -1,0 +1,136 @@
+"""`runs`, `show` and `export`, which only read the store."""
+
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal
+
+from cyclopts import Parameter, validators
+
+from rolleval.cli import output
+from rolleval.cli.options import JsonFlag, RunArgument, StoreFlag
+from rolleval.config import default_store
+from rolleval.errors import InputError
+from rolleval.report.tables import incomplete_notice
+from rolleval.report.terminal import print_table, say
+from rolleval.store import runs as stored_runs
+from rolleval.store.files import Store, open_store
+from rolleval.text import excerpt
+
+Format = Literal["jsonl", "csv", "parquet", "mera"]
+
+_FORMATS_BY_SUFFIX: dict[str, Format] = {".csv": "csv", ".parquet": "parquet", ".zip": "mera"}
+
+
+def runs(
+    *,
+    limit: Annotated[int, Parameter(help="How many to list. Default: 20.", validator=validators.Number(gte=1))] = 20,
+    store: StoreFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """List the runs in a store, newest first."""
+    opened = open_store(store or default_store())
+    run_ids = stored_runs.run_ids(opened)
+    with ThreadPoolExecutor(16) as pool:
+        listed = [entry for entry in pool.map(lambda run_id: _entry(opened, run_id), run_ids[:limit]) if entry]
+    if json:
+        output.print_json(listed)
+    elif not listed:
+        say(output.results, f"No runs in {opened.uri}.")
+    else:
+        rows = [[e["run_id"], excerpt(e["model"], 40), e["status"], _scores(e), f"{e['rows']:,}"] for e in listed]
+        print_table(output.results, ["run", "model", "status", "acc, %", "rows"], rows, left=4)
+    if len(run_ids) > limit:
+        say(output.notices, f"The newest {limit} of {len(run_ids):,} runs; --limit lists more.", "dim")
+
+
+def show(run: RunArgument, /, *, store: StoreFlag = None, json: JsonFlag = False) -> int:
+    """Show a run's scores. Exit status: 0 if the run is complete, 1 if not."""
+    opened = open_store(store or default_store())
+    return output.present(stored_runs.read_result(opened, stored_runs.find_run(opened, run)), as_json=json)
+
+
+def export(
+    run: RunArgument,
+    /,
+    *,
+    format: Annotated[
+        Format | None, Parameter(help="mera is MERA's submission zip. Default: by --output's ending, else jsonl.")
+    ] = None,
+    target: Annotated[str | None, Parameter(name="--output", help="A file. Default: standard output.")] = None,
+    store: StoreFlag = None,
+) -> None:
+    """Write a run's samples: each row with its prompt, reply, answer, status and scores."""
+    from rolleval.report import export as formats
+    from rolleval.report.submission import submission_zip
+
+    format = format or _FORMATS_BY_SUFFIX.get(Path(target or "").suffix.lower(), "jsonl")
+    opened = open_store(store or default_store())
+    manifest = stored_runs.find_run(opened, run)
+    result = stored_runs.read_result(opened, manifest)
+    if format in ("parquet", "mera") and not target and sys.stdout.isatty():
+        raise InputError(f"--format {format} is not text: give --output FILE, or redirect standard output")
+    with _sink(target) as sink:
+        if format == "mera":
+            sink.write(submission_zip(opened, manifest, result))
+        else:
+            writers = {"jsonl": formats.write_jsonl, "csv": formats.write_csv, "parquet": formats.write_parquet}
+            writers[format](formats.sample_tables(opened, result), sink)
+    if not result.complete:
+        say(output.notices, incomplete_notice(result), "yellow")
+
+
+def _entry(store: Store, run_id: str) -> dict[str, Any] | None:
+    if not (manifest := stored_runs.read_manifest(store, run_id)):
+        return None
+    result = stored_runs.read_result(store, manifest)
+    return {
+        "run_id": run_id,
+        "created_at": manifest.created_at.isoformat(),
+        "model": manifest.model.name,
+        "datasets": manifest.config["datasets"],
+        "rows": manifest.rows,
+        "complete": result.complete,
+        "status": "complete" if result.complete else "incomplete",
+        "metrics": {name: benchmark.model_dump()["metrics"] for name, benchmark in result.benchmarks.items()},
+    }
+
+
+def _scores(entry: dict[str, Any]) -> str:
+    def score(metrics: dict[str, Any]) -> str:
+        return f"{100 * metrics['acc']['value']:.1f}" if metrics["acc"] else "unscored"
+
+    # An incomplete run's missing rows count as wrong, which a bare figure would not say.
+    lines = [f"{name} {score(metrics)}" for name, metrics in entry["metrics"].items() if entry["complete"]]
+    return "\n".join(lines or entry["datasets"])
+
+
+@contextmanager
+def _sink(target: str | None) -> Iterator[BinaryIO]:
+    """A file appears only when it is whole, so a failed export leaves an earlier one as it was."""
+    if target and "://" in target:
+        raise InputError("--output takes a local file. To upload, pipe standard output to your S3 client.")
+    path = Path(target or "-").expanduser()
+    draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
+    try:
+        if str(path) == "-":
+            yield sys.stdout.buffer
+            sys.stdout.flush()
+        elif path.is_symlink() or (path.exists() and not path.is_file()):
+            with path.open("wb") as file:
+                yield file
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("wb") as file:
+                    yield file
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot write {target or 'to standard output'}: {error.strerror}") from None

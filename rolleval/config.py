@@ -1,0 +1,179 @@
+"""What a user can ask of a run. Flags, config files and Python all end up as a `RunConfig`."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import parse_qsl, urlsplit, urlunsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+)
+
+from rolleval.errors import InputError, did_you_mean
+
+DEFAULT_MAX_TOKENS = 8192
+
+Hub = Literal["huggingface", "modelscope"]
+Split = Literal["test", "shots"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+_RESERVED_FIELDS = {
+    "model": "use --model",
+    "temperature": "use --temperature",
+    "max_tokens": "use --max-tokens",
+    "max_completion_tokens": "use --max-tokens",
+    "messages": "the benchmark sets the messages",
+    "stream": "replies are read whole",
+    "n": "one reply is scored for each row",
+}
+
+
+def default_store() -> str:
+    return os.environ.get("ROLLEVAL_STORE") or "rolleval-store"
+
+
+def _split_names(value: Any) -> Any:
+    """Lists take spaces or commas. Commas and spaces inside a glob's brackets are kept."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        return value
+    names = (name for item in items for name in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", item))
+    return list(dict.fromkeys(name.lower() for name in names))
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _base_url(url: str) -> str:
+    """One spelling for each endpoint, since the URL is part of the model's identity."""
+    try:
+        parts = urlsplit(url)
+        port = parts.port
+    except ValueError:
+        raise ValueError("is not a URL such as http://localhost:8000/v1") from None
+    if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", url):
+        raise ValueError("must be a URL that starts with http:// or https://")
+    if parts.username or parts.password or {name for name, _ in parse_qsl(parts.query)} - {"api-version"}:
+        raise ValueError(
+            "is stored with the run, so it must hold no user, password or query (other than api-version); "
+            "put the key in OPENAI_API_KEY"
+        )
+    host = parts.netloc.lower()
+    if (parts.scheme, port) in (("http", 80), ("https", 443)):
+        host = host.rpartition(":")[0]
+    path = parts.path.rstrip("/").removesuffix("/chat/completions")
+    return urlunsplit((parts.scheme, host, path, parts.query, ""))
+
+
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Location = Annotated[str, StringConstraints(min_length=1), BeforeValidator(_path_as_text)]
+_Names = Annotated[list[str], BeforeValidator(_split_names)]
+_Count = Annotated[int, BeforeValidator(_not_boolean)]
+_Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, protected_namespaces=())
+
+
+class DataConfig(Options):
+    """Which rows, from where, and the store that keeps them."""
+
+    datasets: _Names = Field(min_length=1)
+    subsets: _Names = []
+    data: dict[str, _Location] = {}
+    hub: Hub = "huggingface"
+    split: Split = "test"
+    store: _Location = Field(default_factory=default_store)
+
+    @field_validator("data")
+    @classmethod
+    def _fold_names(cls, data: dict[str, str]) -> dict[str, str]:
+        return {name.strip().lower(): path for name, path in data.items()}
+
+
+class RunConfig(DataConfig):
+    """The settings of a run. Each field is the flag of `rolleval run` with the same name."""
+
+    model: Annotated[_Text, BeforeValidator(_path_as_text)]
+    api_url: Annotated[_Text, AfterValidator(_base_url)] | None = None
+    api_key: SecretStr | None = Field(default=None, exclude=True)
+    limit: int | float | None = None
+    concurrency: Annotated[_Count, Field(ge=1, le=4096)] | None = None
+    temperature: _Number = Field(default=0.0, ge=0)
+    max_tokens: _Count = Field(default=DEFAULT_MAX_TOKENS, ge=1, le=10_000_000)
+    extra_body: dict[str, Any] = {}
+    model_id: _Text | None = None
+    fresh: bool = False
+    dtype: Dtype = "auto"
+    timeout: Annotated[_Number, Field(gt=0)] | None = None
+    max_retries: _Count = Field(default=10, ge=0, le=1000)
+
+    @field_validator("limit", mode="before")
+    @classmethod
+    def _count_or_share(cls, limit: Any) -> int | float | None:
+        if limit is None:
+            return None
+        try:
+            number = float(_not_boolean(limit))
+        except (TypeError, ValueError, OverflowError):
+            number = 0
+        if 0 < number < 1:
+            return number
+        if 1 <= number < 2**53 and number == int(number):
+            return int(number)
+        raise ValueError("must be a whole number of rows from 1 up, or a share between 0 and 1")
+
+    @field_validator("extra_body", mode="before")
+    @classmethod
+    def _json_object(cls, body: Any) -> Any:
+        try:
+            parsed = json.loads(body) if isinstance(body, str) else body
+            parsed = json.loads(json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode())
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"is not valid JSON: {error}") from None
+        if not isinstance(parsed, dict):
+            raise ValueError('must be a JSON object, such as {"top_p": 0.9}')
+        for field, advice in _RESERVED_FIELDS.items():
+            if field in parsed:
+                raise ValueError(f"must not set {field}: {advice}")
+        return parsed
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+def flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def validated(kind: type[OptionsT], values: Mapping[str, Any], places: Mapping[str, str] = {}) -> OptionsT:
+    """Build options, or raise one plain message. `places` names the fields that came from a file."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    field = str(problem["loc"][0])
+    place = places.get(field, flag_of(field))
+    if problem["type"] == "extra_forbidden":
+        raise InputError(f"{place} is not a setting{did_you_mean(field, kind.model_fields)}")
+    if problem["type"] in ("missing", "too_short"):
+        raise InputError(f"{place} is required")
+    raise InputError(f"{place} {re.sub(r'^(Value error,|Input|String) ', '', problem['msg'])}")

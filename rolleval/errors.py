@@ -1,0 +1,25 @@
+"""The errors that reach a user as one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RollevalError(Exception):
+    """The base of rolleval's own errors. The message names the cause and the place."""
+
+
+class InputError(RollevalError):
+    """A setting, a file, a key or an address is wrong. Trying again unchanged will not help."""
+
+
+class StoreError(RollevalError):
+    """The store could not be read or written."""
+
+
+def install_hint(extra: str) -> str:
+    return f'In a clone of rolleval, run: pip install ".[{extra}]"'
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = get_close_matches(word, list(known), n=1)
+    return f" (did you mean {close[0]}?)" if close else ""

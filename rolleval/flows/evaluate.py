@@ -1,0 +1,109 @@
+"""The `evaluate` flow: plan, one task a shard, score, merge."""
+
+import logging
+from typing import Any
+
+from prefect import flow, get_run_logger
+from prefect.futures import PrefectFuture
+from prefect.task_runners import ThreadPoolTaskRunner
+from prefect.utilities.annotations import opaque
+
+from rolleval.errors import InputError, RollevalError, StoreError
+from rolleval.inference.stop import Stop
+from rolleval.pipeline.advice import reuse_notice
+from rolleval.pipeline.asking import MAX_OPEN_JOBS, open_asker
+from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.plan import Plan
+from rolleval.pipeline.prepare import config_to_resume
+from rolleval.pipeline.shards import shards_by_shelf
+from rolleval.results import RunResult
+from rolleval.store import runs
+from rolleval.store.files import open_store, unique_name
+from rolleval.tasks.context import CURRENT, RunContext, entered
+from rolleval.tasks.steps import ask_shard, merge_scores, plan_run, score_subset, share_answers
+
+log = logging.getLogger(__name__)
+
+
+class IncompleteRunError(RollevalError):
+    """Makes Prefect show an incomplete run as failed, and carries its result to the caller."""
+
+    def __init__(self, result: RunResult) -> None:
+        super().__init__(f"{result.stopped or 'Some rows got no reply.'} To go on: {result.resume_command}")
+        self.result = result
+
+
+@flow(
+    name="evaluate",
+    flow_run_name="{model} {run_id}",
+    task_runner=ThreadPoolTaskRunner(max_workers=MAX_OPEN_JOBS + 1),
+    persist_result=False,
+)
+def evaluate(store: str, run_id: str, model: str) -> RunResult:
+    """Bring a recorded run to its scores, asking only what the store lacks. `model` only names the flow run."""
+    launched = CURRENT.get(None)
+    with entered(launched or _context_from_store(store, run_id)) as run:
+        try:
+            result = _evaluate(run)
+        except StoreError as error:
+            result = runs.unscored_result(run.store, run.manifest, stopped=f"{error}.")
+    for warning in result.warnings:
+        get_run_logger().warning("%s", warning)
+    if not result.complete:
+        raise IncompleteRunError(result)
+    return result
+
+
+def _context_from_store(location: str, run_id: str) -> RunContext:
+    """For a flow run that Prefect starts itself. Its key comes from the environment."""
+    store = open_store(location)
+    manifest = runs.find_run(store, run_id)
+    return RunContext(store, manifest, Attempt(config_to_resume(manifest, {})))
+
+
+def _evaluate(run: RunContext) -> RunResult:
+    stop, progress = run.attempt.stop, run.attempt.progress
+    progress.phase = "planning"
+    plan = plan_run()
+    if stop.is_set:
+        return runs.unscored_result(run.store, run.manifest, stop.reason)
+    if notice := reuse_notice(run.manifest, plan):
+        log.warning("%s", notice)
+    if plan.jobs:
+        _fan_out(run, plan)
+    if stop.is_bad_input:
+        raise InputError(stop.reason)
+    progress.phase = "scoring"
+    if plan.copies:
+        share_answers(_as_is(plan))
+    scoring_id, findings = unique_name(), []
+    for shards in shards_by_shelf(run.manifest).values():
+        if stop.is_urgent:
+            return runs.unscored_result(run.store, run.manifest, stop.reason)
+        findings.append(score_subset(scoring_id, _as_is(shards)))
+    result: RunResult = merge_scores(scoring_id, _as_is(findings), _as_is(plan))
+    return result
+
+
+def _fan_out(run: RunContext, plan: Plan) -> None:
+    with open_asker(run.store, run.manifest, plan, run.attempt) as run.asker:
+        futures = []
+        for job in plan.jobs:
+            if not run.asker.wait_for_room():
+                break
+            futures.append(ask_shard.submit(_as_is(job)))
+            futures[-1].add_done_callback(lambda future: _stop_if_failed(future, run.attempt.stop))
+        for future in futures:
+            future.wait()
+        for future in futures:
+            future.result()
+
+
+def _stop_if_failed(future: PrefectFuture[Any], stop: Stop) -> None:
+    if not future.state.is_completed():
+        stop.request(future.state.message or "A shard's task failed.")
+
+
+def _as_is(value: Any) -> Any:
+    """Keeps Prefect from searching a parameter's every field for futures."""
+    return opaque(value)

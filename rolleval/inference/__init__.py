@@ -1,0 +1,1 @@
+"""Asking a model: its identity, the client, retries, and local servers."""

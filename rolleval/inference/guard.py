@@ -1,0 +1,106 @@
+"""Tell a broken endpoint from unlucky rows, and stop the run as soon as that is clear."""
+
+import time
+from collections import deque
+
+from rolleval.inference.endpoint import Endpoint
+from rolleval.inference.responses import Cause, Fault
+from rolleval.inference.stop import Stop
+from rolleval.text import duration
+
+NEARLY_ALL = 0.9
+RECENT_ROWS = 200
+"""Unexplained refusals are judged over this many rows, and a run opens with this many of its shortest."""
+
+_FIRST_ROWS = 40
+_FEWEST_ROWS = 5
+_FAILED_IN_A_ROW = 32
+_UNREACHABLE_SECONDS = 2
+_FAILING_SECONDS = 8
+_LONGEST_RETRY_AFTER = 900
+
+_ADVICE = {
+    Cause.KEY: ("refused the key", "Check --api-key or OPENAI_API_KEY."),
+    Cause.QUOTA: ("says that the quota or credit is spent", "Add some, then resume."),
+    Cause.MODEL: ("does not serve this model", "Check --model."),
+    Cause.URL: ("has no chat completions for this model", "Check --model and --api-url, which usually ends in /v1."),
+}
+
+
+class Guard:
+    """Called from the pump's event loop only."""
+
+    def __init__(self, endpoint: Endpoint, stop: Stop, *, reused: int, to_ask: int) -> None:
+        self._endpoint = endpoint
+        self._stop = stop
+        self._reused = reused
+        self._to_ask = to_ask
+        self._started = time.monotonic()
+        self.replies = 0
+        self._rejections = 0
+        self._last_rejection: Fault | None = None
+        self._recently_refused: deque[bool] = deque(maxlen=RECENT_ROWS)
+        self._failed_in_a_row = 0
+        self._struggling_rows = 0
+        self.distrusts_rejections = False
+        """The endpoint was at fault, so its rejections should not be held against the rows."""
+
+    def on_reply(self) -> None:
+        self.replies += 1
+        self._failed_in_a_row = 0
+        self._recently_refused.append(False)
+
+    def on_rejection(self, fault: Fault, *, was_rejected_earlier: bool) -> None:
+        self._rejections += 1
+        self._last_rejection = fault
+        self._failed_in_a_row = 0
+        # A rerun asks only the rows that were rejected before, and they say nothing about the endpoint.
+        if not was_rejected_earlier:
+            self._recently_refused.append(fault.cause is Cause.REQUEST)
+        never_worked = self._reused + self.replies < _FIRST_ROWS and self._rejects_nearly_all(_FIRST_ROWS)
+        if never_worked or sum(self._recently_refused) >= NEARLY_ALL * RECENT_ROWS:
+            self._stop_for_rejections(fault)
+
+    def on_fault(self, fault: Fault, failures_of_row: int) -> None:
+        if fault.cause in _ADVICE:
+            problem, advice = _ADVICE[fault.cause]
+            if fault.cause is Cause.KEY and not self._endpoint.api_key:
+                problem = "wants a key, and none was given"
+            self._halt(problem, fault, advice, is_bad_input=fault.cause is not Cause.QUOTA and not self.replies)
+        elif (fault.retry_after or 0) > _LONGEST_RETRY_AFTER:
+            self._halt(f"asks for a wait of {duration(fault.retry_after or 0)}", fault, "Resume after that.")
+        elif not self.replies and not self._rejections and fault.cause is not Cause.THROTTLED:
+            self._check_first_contact(fault, failures_of_row)
+
+    def on_giving_up(self, fault: Fault) -> None:
+        self._failed_in_a_row += 1
+        if self._failed_in_a_row >= _FAILED_IN_A_ROW:
+            self._halt("has stopped replying", fault, "Resume when it is back.")
+
+    def on_finish(self) -> None:
+        """For runs too small to have shown it sooner."""
+        if self._last_rejection and not self._stop.is_set and self._rejects_nearly_all(_FEWEST_ROWS):
+            self._stop_for_rejections(self._last_rejection)
+
+    def _check_first_contact(self, fault: Fault, failures_of_row: int) -> None:
+        waited = time.monotonic() - self._started
+        advice = "Check --api-url, and that the server is up."
+        if fault.cause is Cause.UNREACHABLE and waited > _UNREACHABLE_SECONDS:
+            self._halt("cannot be reached", fault, advice, is_bad_input=not self._reused)
+        # A slow model's first reply may come long after other rows' quick faults, so faults alone are no proof.
+        self._struggling_rows += failures_of_row == 5
+        if self._struggling_rows >= min(self._to_ask, _FAILED_IN_A_ROW) and waited > _FAILING_SECONDS:
+            self._halt("has failed every request", fault, advice)
+
+    def _rejects_nearly_all(self, at_least: int) -> bool:
+        seen = self._reused + self.replies + self._rejections
+        return self._rejections >= max(at_least, NEARLY_ALL * seen)
+
+    def _stop_for_rejections(self, fault: Fault) -> None:
+        self.distrusts_rejections = True
+        advice = "Check --extra-body, --temperature and --max-tokens, and the model's context length."
+        self._halt("rejects nearly every row", fault, advice, is_bad_input=self.replies < _FIRST_ROWS)
+
+    def _halt(self, problem: str, fault: Fault, advice: str, *, is_bad_input: bool = False) -> None:
+        who = "The local model server" if self._endpoint.is_local else self._endpoint.base_url
+        self._stop.request(f"{who} {problem}: {fault.message.rstrip('.')}. {advice}", is_bad_input=is_bad_input)

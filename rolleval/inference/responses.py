@@ -1,0 +1,180 @@
+"""What an endpoint's response means."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from enum import Enum, auto
+from typing import Any
+
+import orjson
+
+from rolleval.text import excerpt
+
+
+class Cause(Enum):
+    TRANSIENT = auto()
+    THROTTLED = auto()
+    TIMEOUT = auto()
+    UNREACHABLE = auto()
+    ROW = auto()
+    """Refused for a reason that lies in the row: too long, or filtered."""
+    REQUEST = auto()
+    """Refused for another reason, which may hold for every row."""
+    KEY = auto()
+    QUOTA = auto()
+    MODEL = auto()
+    URL = auto()
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: Cause
+    message: str
+    retry_after: float | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    reply: str | None = None
+    reasoning: str | None = None
+    finish_reason: str | None = None
+    served_model: str | None = None
+    system_fingerprint: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+_SPENT = re.compile(
+    r"insufficient_quota|insufficient (credits?|balance)|credit balance is too low|billing_hard_limit", re.I
+)
+_BAD_KEY = re.compile(r"api.?key (is )?(not valid|invalid)|(invalid|incorrect).api.?key", re.I)
+_UNKNOWN_MODEL = re.compile(
+    r"model_not_found|(unknown|invalid|no such|unsupported) model|model\b.{0,120}\b(not exist|not found)"
+    r"|not a valid model|server is pinned to",
+    re.I,
+)
+_TOO_LONG = re.compile(
+    r"context.(length|window|size)|too (long|large|many tokens)|max.model.len|maximum (model|prompt) length"
+    r"|token limit",
+    re.I,
+)
+_FILTERED = re.compile(r"content.?(filter|policy|management)|moderation|flagged|invalid_prompt|inappropriate", re.I)
+_FAILED_FINISHES = ("abort", "error")
+
+
+def interpret(status: int, headers: Mapping[str, str], body: bytes) -> Completion | Fault:
+    document = _parsed(body)
+    if status == 200 and (completion := _completion(document)):
+        if completion.finish_reason in _FAILED_FINISHES:
+            return Fault(Cause.TRANSIENT, f"the generation ended with {completion.finish_reason}")
+        return completion
+    message = f"HTTP {status}: {_providers_words(document, body)}"
+    return Fault(_cause(status, message), message, _retry_after(headers))
+
+
+def _cause(status: int, message: str) -> Cause:
+    if status == 402 or _SPENT.search(message):
+        return Cause.QUOTA
+    if status == 429:
+        return Cause.THROTTLED
+    if status < 300 or status >= 500 or status in (408, 409, 425, 499):
+        return Cause.TRANSIENT
+    if status in (400, 403, 422, 451) and _FILTERED.search(message):
+        return Cause.ROW
+    if status in (401, 403, 407) or _BAD_KEY.search(message):
+        return Cause.KEY
+    if _UNKNOWN_MODEL.search(message):
+        return Cause.MODEL
+    if status < 400 or status in (404, 405, 410):
+        return Cause.URL
+    return Cause.ROW if status == 413 or _TOO_LONG.search(message) else Cause.REQUEST
+
+
+def _parsed(body: bytes) -> Any:
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        pass
+    # A reply cut inside a character has bytes or half a surrogate pair that the strict parser refuses.
+    try:
+        lenient = json.loads(body.decode(errors="replace"))
+        return json.loads(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _completion(document: Any) -> Completion | None:
+    choices = _field(document, "choices")
+    choice = choices[0] if isinstance(choices, list) and choices else None
+    message, finish_reason = _field(choice, "message"), _text(_field(choice, "finish_reason"))
+    has_message = isinstance(message, dict) or finish_reason == "content_filter"
+    if not has_message or _field(document, "error") or _field(choice, "error"):
+        return None
+    content, usage = _field(message, "content"), _field(document, "usage")
+    thinking = _field(message, "reasoning") or _field(message, "reasoning_content")
+    return Completion(
+        reply=_joined(content, "text") or _text(_field(message, "refusal")) or _text(content),
+        reasoning=_text(thinking) or _joined(content, "thinking"),
+        finish_reason="length" if finish_reason in ("max_tokens", "model_length") else finish_reason,
+        served_model=_text(_field(document, "model")),
+        system_fingerprint=_text(_field(document, "system_fingerprint")),
+        prompt_tokens=_count(_field(usage, "prompt_tokens")),
+        completion_tokens=_count(_field(usage, "completion_tokens")),
+        reasoning_tokens=_count(_field(_field(usage, "completion_tokens_details"), "reasoning_tokens")),
+        cached_tokens=_count(_field(_field(usage, "prompt_tokens_details"), "cached_tokens")),
+    )
+
+
+def _joined(content: Any, kind: str) -> str | None:
+    """The parts of one kind, where content is a list of parts. A thinking part may hold a list in turn."""
+    if not isinstance(content, list):
+        return None
+    parts = (part if kind == "text" and isinstance(part, str) else _part(part, kind) for part in content)
+    return "".join(_text(part) or _joined(part, "text") or "" for part in parts) or None
+
+
+def _part(part: Any, kind: str) -> Any:
+    is_thinking = _field(part, "type") in ("thinking", "reasoning")
+    if is_thinking != (kind == "thinking"):
+        return None
+    return _field(part, "thinking") or _field(part, "text")
+
+
+def _field(document: Any, name: str) -> Any:
+    return document.get(name) if isinstance(document, dict) else None
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def _count(value: Any) -> int | None:
+    return value if type(value) is int and 0 <= value < 2**40 else None
+
+
+def _providers_words(document: Any, body: bytes) -> str:
+    if isinstance(document, list) and document:
+        document = document[0]
+    error = _field(document, "error") or _field(document, "detail") or document
+    words = _text(error) or _text(_field(error, "message"))
+    if words is None:
+        page = body[:4000].decode(errors="replace")
+        return excerpt(re.sub(r"<[^<>]*>", " ", page)) or "an empty body"
+    labels = (_text(_field(error, name)) for name in ("code", "type", "param"))
+    codes = ", ".join(dict.fromkeys(label for label in labels if label))
+    return excerpt(words, 600) + (f" [{excerpt(codes, 100)}]" if codes else "")
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        if re.fullmatch(r"\d{1,12}(\.\d+)?", value := headers.get(name, "").strip()):
+            return float(value) * unit
+    try:
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,58 @@
+"""Add up what the scoring of each shelf found, and write `metrics.json`."""
+
+import time
+from collections import Counter
+from datetime import UTC, datetime
+
+from rolleval.benchmarks.catalog import benchmark_named
+from rolleval.pipeline.advice import warnings_for
+from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.plan import Plan
+from rolleval.pipeline.samples import Findings
+from rolleval.results import RunResult, Usage
+from rolleval.scoring.tally import summarise
+from rolleval.store import runs
+from rolleval.store.files import Store
+from rolleval.store.manifest import Manifest
+
+
+def merge(
+    store: Store, manifest: Manifest, scoring_id: str, findings: list[Findings], plan: Plan, attempt: Attempt
+) -> RunResult:
+    benchmarks = {
+        selected.name: summarise(
+            benchmark_named(selected.name),
+            (found.tallies[selected.name] for found in findings if selected.name in found.tallies),
+        )
+        for selected in manifest.benchmarks
+    }
+    names = {name for found in findings for name in found.seen}
+    seen = {name: sorted({value for found in findings for value in found.seen.get(name, ())}) for name in names}
+    complete = not any(benchmark.failed for benchmark in benchmarks.values())
+    oldest, newest = (
+        (datetime.fromtimestamp(at / 1e6, UTC) for at in plan.reply_times) if plan.reply_times else (None, None)
+    )
+    result = RunResult(
+        run_id=manifest.run_id,
+        model=manifest.model.name,
+        complete=complete,
+        benchmarks=benchmarks,
+        reused=plan.reused.total(),
+        reused_oldest=oldest,
+        reused_newest=newest,
+        asked=attempt.progress.asked,
+        retries=attempt.progress.retries,
+        seconds=round(time.monotonic() - attempt.started, 2),
+        usage=Usage(**sum((found.usage for found in findings), Counter())),
+        billed=Usage(**sum((found.billed for found in findings), Counter())),
+        served_models=seen.get("served_model", []),
+        system_fingerprints=seen.get("system_fingerprint", []),
+        warnings=warnings_for(store, manifest, benchmarks, seen),
+        stopped=None if complete else attempt.stop.reason,
+        resume_command=None if complete else runs.resume_command(store, manifest.run_id),
+        store=store.uri,
+        scoring_id=scoring_id,
+        finished_at=datetime.now(UTC),
+    )
+    runs.save_result(store, scoring_id, result)
+    return result

@@ -1,0 +1,139 @@
+"""Find the keys that the store lacks. Resuming, a higher limit and a new snapshot are all this one step."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolleval.benchmarks.sources.pinning import PART_ROWS
+from rolleval.inference.guard import RECENT_ROWS
+from rolleval.inference.keys import AnswerKeys
+from rolleval.inference.stop import Stop
+from rolleval.pipeline.shards import Shard, load_questions, shards_by_shelf
+from rolleval.store.answers import AnswerIndex, Keys, Shelf, State, key_array, write_answers
+from rolleval.store.files import Store
+from rolleval.store.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Job:
+    """The rows of one shard that are to be asked. Bit `n` of a mask stands for the shard's row `n`."""
+
+    shard: Shard
+    missing: int
+    rejected_earlier: int
+    prompt_bytes: int
+
+    @property
+    def size(self) -> int:
+        return self.missing.bit_count()
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Rows of two subsets ask the same thing: it is asked once, and the answer put on both shelves."""
+
+    source: Shelf
+    target: Shelf
+    keys: bytes
+
+
+@dataclass
+class Plan:
+    jobs: list[Job] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    reused: Counter[str] = field(default_factory=Counter)
+    """Rows by benchmark."""
+    reply_times: tuple[int, int] | None = None
+    """Of the oldest and the newest reused answer, in microseconds since 1970."""
+
+    @property
+    def to_ask(self) -> int:
+        return sum(job.size for job in self.jobs)
+
+
+@dataclass
+class _Survey:
+    shard: Shard
+    keys: Keys
+    states: NDArray[np.int8]
+    missing: NDArray[np.bool_]
+    prompt_bytes: NDArray[np.int32]
+
+
+def make_plan(store: Store, manifest: Manifest, stop: Stop) -> Plan:
+    """Holds 22 bytes a row for the whole run, and the rows themselves a shard at a time."""
+    plan, surveys, times = Plan(), [], []
+    answer_keys = AnswerKeys(manifest)
+    for shelf, shards in shards_by_shelf(manifest).items():
+        index = AnswerIndex(store, shelf, manifest.run_id)
+        for shard in shards:
+            if stop.is_set:
+                return plan
+            questions = load_questions(store, shard, answer_keys)
+            keys = key_array(question.key for question in questions)
+            states = index.states(keys)
+            sizes = [sum(len(message["content"].encode()) for message in q.messages) for q in questions]
+            surveys.append(_Survey(shard, keys, states, states < State.REJECTED, np.array(sizes, np.int32)))
+            if len(replied_at := index.reply_times(keys)):
+                times += [int(replied_at.min()), int(replied_at.max())]
+    plan.copies = _ask_repeats_once(surveys)
+    plan.jobs = _shortest_first([_job(survey) for survey in surveys if survey.missing.any()])
+    plan.reply_times = (min(times), max(times)) if times else None
+    for survey in surveys:
+        plan.reused[survey.shard.benchmark] += int((survey.states == State.REPLIED).sum())
+    return plan
+
+
+def _ask_repeats_once(surveys: list[_Survey]) -> list[Copy]:
+    # Sorting the keys' first halves finds the candidates without a Python object for each row.
+    halves = np.concatenate([survey.keys.view(np.uint64)[::2] for survey in surveys])
+    halves.sort()
+    repeated = np.unique(halves[1:][halves[1:] == halves[:-1]])
+    places = [(survey, np.flatnonzero(np.isin(survey.keys.view(np.uint64)[::2], repeated))) for survey in surveys]
+    homes: dict[bytes, tuple[Shelf, int]] = {}
+    copies: dict[tuple[Shelf, Shelf], set[bytes]] = defaultdict(set)
+    for state in (State.REPLIED, State.REJECTED):
+        for survey, rows in places:
+            for row in rows[survey.states[rows] == state]:
+                homes.setdefault(survey.keys[row : row + 1].tobytes(), (survey.shard.shelf, state))
+    for survey, rows in places:
+        for row in rows[survey.missing[rows]]:
+            key, shelf = survey.keys[row : row + 1].tobytes(), survey.shard.shelf
+            if key not in homes:
+                homes[key] = (shelf, State.MISSING)
+                continue
+            survey.missing[row] = False
+            home, survey.states[row] = homes[key]
+            if home != shelf:
+                copies[home, shelf].add(key)
+    return [Copy(source, target, b"".join(sorted(keys))) for (source, target), keys in copies.items()]
+
+
+def _job(survey: _Survey) -> Job:
+    def mask(flags: NDArray[np.bool_]) -> int:
+        return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+
+    prompt_bytes = int(survey.prompt_bytes[survey.missing].sum())
+    return Job(survey.shard, mask(survey.missing), mask(survey.states == State.REJECTED_EARLIER), prompt_bytes)
+
+
+def _shortest_first(jobs: list[Job]) -> list[Job]:
+    """Open with the shortest prompts: if even these are too long, the guard is right to stop the run."""
+    opening: list[Job] = []
+    for job in sorted(jobs, key=lambda job: job.prompt_bytes / job.size):
+        if sum(chosen.size for chosen in opening) >= RECENT_ROWS:
+            break
+        opening.append(job)
+    return opening + [job for job in jobs if job not in opening]
+
+
+def copy_answers(store: Store, run_id: str, copies: list[Copy]) -> None:
+    for copy in copies:
+        index = AnswerIndex(store, copy.source, run_id)
+        keys = np.frombuffer(copy.keys, dtype="S16")
+        for start in range(0, len(keys), PART_ROWS):
+            answers = index.load(keys[start : start + PART_ROWS]).values()
+            if copied := [answer._replace(copied_from=copy.source.folder) for answer in answers]:
+                write_answers(store, copy.target, copied)

@@ -1,0 +1,93 @@
+"""From a config to a manifest. Bad input is refused here, before Prefect starts and before any request."""
+
+import os
+import platform
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from pydantic import SecretStr
+
+from rolleval.benchmarks.catalog import benchmark_named
+from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, resolve
+from rolleval.config import RunConfig, validated
+from rolleval.errors import InputError
+from rolleval.inference.identity import identify
+from rolleval.store import epochs, runs
+from rolleval.store.files import Store, absolute_location, open_store, unique_name
+from rolleval.store.manifest import Manifest, SelectedBenchmark, SelectedSubset, Settings
+
+_PACKAGES = ("rolleval", "prefect", "openai", "pyarrow")
+_LOCAL_PACKAGES = ("transformers", "torch")
+
+
+def draft_run(config: RunConfig) -> tuple[Store, Manifest]:
+    """Pins the rows, but records no run: a dry run ends here."""
+    chosen_benchmarks(config)
+    api_key_of(config)
+    model = identify(config)
+    store = open_store(config.store, create=True)
+    benchmarks = [_select(pinned, config.limit) for pinned in resolve(store, config)]
+    locations = {"store": store.uri, "data": {name: absolute_location(path) for name, path in config.data.items()}}
+    return store, Manifest(
+        run_id=unique_name(),
+        created_at=datetime.now(UTC),
+        versions=_versions(_PACKAGES + (_LOCAL_PACKAGES if model.weights else ())),
+        model=model,
+        settings=Settings(temperature=config.temperature, max_tokens=config.max_tokens, extra_body=config.extra_body),
+        epoch=epochs.current_epoch(store, model.folder) + config.fresh,
+        benchmarks=benchmarks,
+        config=config.model_dump(mode="json") | locations,
+    )
+
+
+def record_run(store: Store, manifest: Manifest) -> None:
+    epochs.record_epoch(store, manifest)
+    runs.save_manifest(store, manifest)
+
+
+def config_to_resume(manifest: Manifest, changes: Mapping[str, Any]) -> RunConfig:
+    """`changes` may hold only what cannot alter an answer."""
+    for selected in manifest.benchmarks:
+        if benchmark_named(selected.name).version != selected.version:
+            raise InputError(f"{selected.name} has been redefined since run {manifest.run_id}. Start a new run.")
+    config = validated(RunConfig, {**manifest.config, **changes})
+    if config.api_url != manifest.config["api_url"] and (manifest.model.weights or not config.model_id):
+        raise InputError("--api-url can change on resuming only for an API run that was started with --model-id")
+    api_key_of(config)
+    return config
+
+
+def api_key_of(config: RunConfig) -> str | None:
+    if not config.api_url:
+        return None
+    key = (config.api_key or SecretStr(os.environ.get("OPENAI_API_KEY", ""))).get_secret_value().strip()
+    if not re.fullmatch(r"[ -~]*", key):
+        raise InputError("the API key (--api-key or OPENAI_API_KEY) holds a line break or a non-ASCII character")
+    return key or None
+
+
+def _select(pinned: PinnedBenchmark, limit: float | None) -> SelectedBenchmark:
+    def selected(rows: int) -> int:
+        if limit is None:
+            return rows
+        return min(rows, int(limit)) if limit >= 1 else max(1, int(rows * limit))
+
+    return SelectedBenchmark(
+        name=pinned.benchmark.name,
+        version=pinned.benchmark.version,
+        family=pinned.benchmark.family,
+        split=pinned.split,
+        subsets=[SelectedSubset(**subset.model_dump(), selected=selected(subset.rows)) for subset in pinned.subsets],
+    )
+
+
+def _versions(packages: tuple[str, ...]) -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in packages:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions

@@ -1,0 +1,1 @@
+"""Servers that rolleval starts, and that never outlive it."""

@@ -1,0 +1,94 @@
+"""A child server on loopback."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from signal import SIGKILL
+from typing import Self
+
+from rolleval.text import printable
+
+HOST = "127.0.0.1"
+
+_TETHER = Path(__file__).with_name("tether.py")
+_SECRET_VARIABLE = re.compile(r"(OPENAI|ROLLEVAL)_API_KEY|AWS_(SECRET_ACCESS_KEY|SESSION_TOKEN)")
+_LOG_TAIL_BYTES = 32 << 10
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return int(probe.getsockname()[1])
+
+
+def environment_without_keys() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _SECRET_VARIABLE.fullmatch(name)}
+
+
+class ChildServer:
+    """Has a port and a scratch folder from the start, so that its command can name them."""
+
+    def __init__(self) -> None:
+        self.port = free_port()
+        self.scratch = Path(tempfile.mkdtemp(prefix="rolleval-"))
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
+        self._tether: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._tether:
+            with suppress(subprocess.TimeoutExpired):
+                self._tether.communicate(timeout=15)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._tether.pid, SIGKILL)
+            self._tether.wait()
+        else:
+            self.scratch.rmdir()
+        self._log.close()
+
+    def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        # A session of its own keeps the terminal's Ctrl-C from ending it before answers are saved.
+        self._tether = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-u", str(_TETHER), str(self.scratch), *command],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            cwd=self.scratch,
+            start_new_session=True,
+        )
+
+    @property
+    def has_exited(self) -> bool:
+        return self._tether is not None and self._tether.poll() is not None
+
+    def answers(self, path: str) -> bool:
+        connection = HTTPConnection(HOST, self.port, timeout=2)
+        try:
+            connection.request("GET", path)
+            return connection.getresponse().status == 200
+        except (OSError, HTTPException):
+            return False
+        finally:
+            connection.close()
+
+    def log_lines(self) -> list[str]:
+        """The end of its output."""
+        size = os.fstat(self._log.fileno()).st_size
+        tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
+        return [printable(line.strip()) for line in tail.decode(errors="replace").splitlines() if line.strip()]
+
+    def last_words(self) -> str:
+        """Why it exited: the last error in its log, and its exit status."""
+        *lines, status = self.log_lines() or ["It left no log."]
+        errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+        return " ".join([status, *(line[:600] for line in errors[-1:])])

@@ -1,0 +1,109 @@
+"""A result as compact terminal tables."""
+
+from rich.console import Console
+
+from rolleval.benchmarks.arxivroll import TASK_NAMES
+from rolleval.report.terminal import print_table, say
+from rolleval.results import STATUSES, BenchmarkResult, GroupResult, Metric, Preview, RunResult
+from rolleval.text import counted, duration, excerpt
+
+_METRIC_NAMES = {"acc_subset_mean": "mean over subsets"}
+_MOST_GROUPS = 12
+
+
+def percent(metric: Metric | None) -> str:
+    if metric is None:
+        return "unscored"
+    return f"{100 * metric.value:.1f} [{100 * metric.low:.1f}, {100 * metric.high:.1f}]"
+
+
+def print_result(console: Console, result: RunResult) -> None:
+    say(console, f"{result.model}, run {result.run_id}", "bold")
+    if result.benchmarks:
+        say(console, "Scores are percentages, with their 95% intervals in brackets.", "dim")
+    for name, benchmark in result.benchmarks.items():
+        console.print()
+        _print_benchmark(console, name, benchmark)
+    console.print()
+    for warning in result.warnings:
+        say(console, f"Warning: {warning}", "yellow")
+    if result.scoring_id:
+        say(console, _costs(result))
+        say(console, f"Files: {result.store}/runs/{result.run_id}", "dim")
+    else:
+        say(console, "This run has no scores yet: it was cut short, or is still running.")
+
+
+def incomplete_notice(result: RunResult) -> str:
+    reason = f" {result.stopped}" if result.stopped else ""
+    return f"The run is incomplete.{reason}\nTo ask only what is missing: {result.resume_command}"
+
+
+def print_preview(console: Console, preview: Preview) -> None:
+    for kind, prompt in preview.prompts.items():
+        say(console, f"── A prompt of {kind} ──", "bold")
+        say(console, prompt + "\n")
+    say(console, f"Dry run for {preview.model}: nothing was asked.", "bold")
+    header = ["benchmark", "subsets", "rows", "cached", "to ask", "prompt tokens, estimated", "reply tokens, at most"]
+    rows = [[name, *(f"{count:,}" for _, count in figures)] for name, figures in preview.benchmarks.items()]
+    print_table(console, header, rows)
+    for warning in preview.warnings:
+        say(console, warning, "yellow")
+
+
+def _costs(result: RunResult) -> str:
+    retries = f" with {result.retries:,} {'retry' if result.retries == 1 else 'retries'}" if result.retries else ""
+    return (
+        f"Reused {counted(result.reused, 'answer')} and asked {result.asked:,}{retries}, "
+        f"in {duration(result.seconds)}. "
+        f"Tokens billed to this run: {result.billed.prompt_tokens:,} in, {result.billed.completion_tokens:,} out."
+    )
+
+
+def _print_benchmark(console: Console, name: str, result: BenchmarkResult) -> None:
+    say(console, f"{name}: {result.title}", "bold")
+    figures = (f"{_METRIC_NAMES.get(metric, metric)} {percent(value)}" for metric, value in result.metrics.items())
+    say(console, "   ".join(figures), "bold cyan")
+    counts = ", ".join(f"{getattr(result, status):,} {status}" for status in STATUSES)
+    keyed = f"; {result.scored:,} have a key" if 0 < result.scored < result.rows else ""
+    say(console, f"{counted(result.rows, 'row')}: {counts}{keyed}")
+    if not result.scored or not result.groups:
+        return
+    console.print()
+    if "release_task" in result.groups and "acc_subset_mean" in result.metrics:
+        _print_releases(console, result)
+        console.print()
+        domains = result.groups["domain"].items()
+        print_table(console, ["domain", "rows", "acc"], [[d, f"{g.rows:,}", _acc(g)] for d, g in domains])
+    else:
+        _print_groups(console, result)
+
+
+def _acc(group: GroupResult | None) -> str:
+    return percent(group.metrics["acc"]) if group else "-"
+
+
+def _print_releases(console: Console, result: BenchmarkResult) -> None:
+    groups = result.groups
+    tasks = [task for task in TASK_NAMES if task in groups["task"]]
+    rows = [
+        [release, *(_acc(groups["release_task"].get(f"{release}_{task}")) for task in tasks), _acc(group)]
+        for release, group in groups["release"].items()
+    ]
+    if len(rows) > 1:
+        rows.append(["all", *(_acc(groups["task"][task]) for task in tasks), _acc(result)])
+    print_table(console, ["release", *(TASK_NAMES[task] for task in tasks), "all"], rows)
+
+
+def _print_groups(console: Console, result: BenchmarkResult) -> None:
+    rows, left_out = [], []
+    for dimension, groups in result.groups.items():
+        if len(groups) > _MOST_GROUPS:
+            left_out.append(f"{excerpt(dimension, 30)} ({len(groups)} values)")
+            continue
+        for place, (value, group) in enumerate(groups.items()):
+            label = "" if place else excerpt(dimension, 30)
+            rows.append([label, excerpt(value, 30), f"{group.rows:,}", *map(percent, group.metrics.values())])
+    print_table(console, ["group", "", "rows", *result.metrics], rows, left=2)
+    if left_out:
+        say(console, f"--json also has the results by {', '.join(left_out)}.", "dim")

@@ -1,0 +1,102 @@
+"""The result of a run: what Python returns, `--json` prints and `metrics.json` holds."""
+
+from datetime import datetime
+
+from pydantic import BaseModel, ConfigDict
+
+STATUSES = ("answered", "unparsed", "truncated", "rejected", "failed")
+
+
+class Record(BaseModel):
+    """Stored as JSON. Unknown fields are ignored, so a release can add some without a new format version."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class Metric(Record):
+    """A figure between 0 and 1 with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class GroupResult(Record):
+    """Some rows of a benchmark. The five status counts add up to `rows`."""
+
+    rows: int
+    answered: int
+    unparsed: int
+    truncated: int
+    rejected: int
+    failed: int
+    scored: int
+    """The rows that have a key, whatever their status: the denominator of the metrics."""
+    metrics: dict[str, Metric | None]
+    """None where no row has a key."""
+
+
+class BenchmarkResult(GroupResult):
+    title: str
+    groups: dict[str, dict[str, GroupResult]]
+    """By dimension, such as `task`, then by value, such as `c`."""
+
+
+class Usage(Record):
+    """Tokens as the endpoint reported them. An answer counts once, however many rows share it."""
+
+    answers: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class RunResult(Record):
+    run_id: str
+    model: str
+    complete: bool
+    """False while any row has the status `failed`."""
+    benchmarks: dict[str, BenchmarkResult]
+    reused: int = 0
+    """Rows whose answer was in the store when the last attempt began."""
+    reused_oldest: datetime | None = None
+    reused_newest: datetime | None = None
+    asked: int = 0
+    """Requests that the last attempt saw to an end, not counting retries."""
+    retries: int = 0
+    seconds: float = 0.0
+    usage: Usage = Usage()
+    """Of all the answers that the scores rest on."""
+    billed: Usage = Usage()
+    """Of the answers that this run asked for itself, over all its attempts."""
+    served_models: list[str] = []
+    system_fingerprints: list[str] = []
+    warnings: list[str] = []
+    stopped: str | None = None
+    """Why the last attempt ended early, if it did."""
+    resume_command: str | None = None
+    store: str
+    scoring_id: str | None = None
+    """None for a run that was killed, or is still running, and so has no scores yet."""
+    finished_at: datetime | None = None
+
+
+class BenchmarkPreview(Record):
+    subsets: int
+    rows: int
+    cached: int
+    to_ask: int
+    """Less than `rows - cached` where rows repeat."""
+    estimated_prompt_tokens: int
+    max_completion_tokens: int
+
+
+class Preview(Record):
+    """What `--dry-run` shows."""
+
+    dry_run: bool = True
+    model: str
+    benchmarks: dict[str, BenchmarkPreview]
+    prompts: dict[str, str]
+    """One of each kind."""
+    warnings: list[str]

@@ -1,0 +1,1 @@
+"""Reading answers from replies, and the metrics over them."""

@@ -1,0 +1,1 @@
+"""The store: Parquet schemas, the manifest, and all I/O through fsspec."""

@@ -1,0 +1,19 @@
+"""A model's epochs. `--fresh` opens one, and answers from earlier epochs are then never reused."""
+
+import re
+
+from rolleval.store.files import Store
+from rolleval.store.manifest import Manifest, canonical_json
+
+
+def current_epoch(store: Store, model_folder: str) -> int:
+    matches = (re.fullmatch(r"epoch-(\d+)\.json", name) for name in store.list(f"answers/{model_folder}"))
+    return max((int(match[1]) for match in matches if match), default=0)
+
+
+def record_epoch(store: Store, manifest: Manifest) -> None:
+    """The file also says whose answers the folder holds. Two writers of one epoch write the same bytes."""
+    path = f"answers/{manifest.model.folder}/epoch-{manifest.epoch}.json"
+    if store.get(path) is None:
+        content = canonical_json({"epoch": manifest.epoch, "identity": manifest.model.identity})
+        store.put(path, content.encode() + b"\n")

@@ -1,0 +1,91 @@
+"""The manifest: everything that fixes a run's rows, requests and keys. It is written once."""
+
+import hashlib
+import json
+from datetime import datetime
+from typing import Any
+
+from rolleval.results import Record
+
+
+def canonical_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+
+
+def digest_of(value: Any, length: int = 16) -> str:
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:length]
+
+
+class Settings(Record):
+    """Generation settings as requested. What an endpoint really got is stored with each answer."""
+
+    temperature: float
+    max_tokens: int
+    extra_body: dict[str, Any]
+
+    def as_request(self) -> dict[str, Any]:
+        return {**self.extra_body, "temperature": self.temperature, "max_tokens": self.max_tokens}
+
+
+class Weights(Record):
+    """Where a local model's files are: a hub repository and its commit, or a folder and its fingerprint."""
+
+    location: str
+    revision: str
+    in_folder: bool
+
+
+class ModelRecord(Record):
+    name: str
+    identity: dict[str, Any]
+    """Two runs share answers only if these are equal."""
+    folder: str
+    """Its name under `answers/`."""
+    weights: Weights | None = None
+
+
+class PinnedSubset(Record):
+    name: str
+    revision: str
+    """A digest of the normalised rows, so the same rows have the same revision from any source."""
+    part_rows: list[int]
+    origin: str
+    source_revision: str
+    """A hub's commit, or a digest of the files."""
+    pinned_at: datetime
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return sum(self.part_rows)
+
+
+class SelectedSubset(PinnedSubset):
+    selected: int
+    """The run takes this many rows from the start."""
+
+
+class SelectedBenchmark(Record):
+    name: str
+    version: int
+    family: str
+    split: str
+    subsets: list[SelectedSubset]
+
+
+class Manifest(Record):
+    run_id: str
+    created_at: datetime
+    versions: dict[str, str]
+    model: ModelRecord
+    kind: str = "chat"
+    settings: Settings
+    epoch: int
+    protocol: str = "standard"
+    benchmarks: list[SelectedBenchmark]
+    config: dict[str, Any]
+    """The `RunConfig`, without the key."""
+
+    @property
+    def rows(self) -> int:
+        return sum(subset.selected for benchmark in self.benchmarks for subset in benchmark.subsets)

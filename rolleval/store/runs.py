@@ -1,0 +1,77 @@
+"""`runs/`: manifests, and each scoring's samples and metrics."""
+
+import shlex
+
+from rolleval.errors import InputError
+from rolleval.results import RunResult
+from rolleval.store.files import Store
+from rolleval.store.manifest import Manifest
+
+
+def save_manifest(store: Store, manifest: Manifest) -> None:
+    store.put_record(f"runs/{manifest.run_id}/manifest.json", manifest)
+
+
+def read_manifest(store: Store, run_id: str) -> Manifest | None:
+    """None for a folder that a kill left without its manifest."""
+    return store.get_record(f"runs/{run_id}/manifest.json", Manifest)
+
+
+def run_ids(store: Store) -> list[str]:
+    """Newest first."""
+    return [name for name in reversed(store.list("runs")) if name[0].isdigit()]
+
+
+def find_run(store: Store, reference: str) -> Manifest:
+    """`reference` is a run's id, a prefix of it, or `latest`."""
+    known = run_ids(store)
+    if not known:
+        raise InputError(f"the store at {store.uri} has no runs. Is --store right?")
+    matches = known if reference == "latest" else [name for name in known if name.startswith(reference)]
+    if len(matches) > 1 and reference != "latest":
+        shown = ", ".join(matches[:4]) + (", …" if len(matches) > 4 else "")
+        raise InputError(f"{reference!r} is the start of {len(matches)} runs' ids: {shown}")
+    for run_id in matches:
+        if manifest := read_manifest(store, run_id):
+            return manifest
+    raise InputError(f"no run {reference!r} in {store.uri}; `rolleval runs` lists them")
+
+
+def scores_folder(run_id: str, scoring_id: str) -> str:
+    return f"runs/{run_id}/scores/{scoring_id}"
+
+
+def samples_path(run_id: str, scoring_id: str, shard_number: int) -> str:
+    return f"{scores_folder(run_id, scoring_id)}/samples-{shard_number:06d}.parquet"
+
+
+def save_result(store: Store, scoring_id: str, result: RunResult) -> None:
+    """Written last: a scoring without `metrics.json` does not count."""
+    store.put_record(f"{scores_folder(result.run_id, scoring_id)}/metrics.json", result)
+
+
+def read_result(store: Store, manifest: Manifest) -> RunResult:
+    """The newest finished scoring, or a result without scores if there is none."""
+    for scoring_id in reversed(store.list(f"runs/{manifest.run_id}/scores")):
+        path = f"{scores_folder(manifest.run_id, scoring_id)}/metrics.json"
+        if result := store.get_record(path, RunResult):
+            # The store may have been moved or copied since.
+            command = None if result.complete else resume_command(store, manifest.run_id)
+            return result.model_copy(update={"store": store.uri, "resume_command": command})
+    return unscored_result(store, manifest)
+
+
+def unscored_result(store: Store, manifest: Manifest, stopped: str | None = None) -> RunResult:
+    return RunResult(
+        run_id=manifest.run_id,
+        model=manifest.model.name,
+        complete=False,
+        benchmarks={},
+        stopped=stopped,
+        resume_command=resume_command(store, manifest.run_id),
+        store=store.uri,
+    )
+
+
+def resume_command(store: Store, run_id: str) -> str:
+    return shlex.join(["rolleval", "resume", run_id, "--store", store.uri])

@@ -1,0 +1,48 @@
+"""The tasks of the `evaluate` flow. The store is their cache, so Prefect's own is off."""
+
+from functools import partial
+
+from prefect import get_run_logger, task
+from prefect.cache_policies import NO_CACHE
+
+from rolleval.pipeline.merge import merge
+from rolleval.pipeline.plan import Job, Plan, copy_answers, make_plan
+from rolleval.pipeline.samples import Findings, score_shards
+from rolleval.pipeline.shards import Shard
+from rolleval.results import RunResult
+from rolleval.tasks.context import CURRENT
+
+_step = partial(task, cache_policy=NO_CACHE, persist_result=False)
+
+
+@_step(name="plan", task_run_name="plan the missing answers")
+def plan_run() -> Plan:
+    run = CURRENT.get()
+    plan = make_plan(run.store, run.manifest, run.attempt.stop)
+    get_run_logger().info("%d answers reused, %d to ask.", plan.reused.total(), plan.to_ask)
+    return plan
+
+
+@_step(name="ask", task_run_name="ask {job.shard.title}")
+def ask_shard(job: Job) -> int:
+    asker = CURRENT.get().asker
+    assert asker, "the flow opens the asker before it fans out"
+    return asker.ask(job)
+
+
+@_step(name="share", task_run_name="share the answers of repeated rows")
+def share_answers(plan: Plan) -> None:
+    run = CURRENT.get()
+    copy_answers(run.store, run.manifest.run_id, plan.copies)
+
+
+@_step(name="score", task_run_name="score {shards[0].shelf.family} {shards[0].subset}")
+def score_subset(scoring_id: str, shards: list[Shard]) -> Findings:
+    run = CURRENT.get()
+    return score_shards(run.store, run.manifest, scoring_id, shards)
+
+
+@_step(name="merge", task_run_name="merge the scores")
+def merge_scores(scoring_id: str, findings: list[Findings], plan: Plan) -> RunResult:
+    run = CURRENT.get()
+    return merge(run.store, run.manifest, scoring_id, findings, plan, run.attempt)

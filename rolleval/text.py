@@ -1,0 +1,27 @@
+"""Put other people's text into messages and onto terminals, where it must stay text."""
+
+import re
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey instead of showing."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def excerpt(text: str, limit: int = 400) -> str:
+    """One line of at most about `limit` characters."""
+    line = " ".join(text[: 4 * limit].split())
+    return printable(line if len(line) <= limit else line[:limit] + "…")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
+        if seconds >= 2 * size:
+            return counted(round(seconds / size), unit)
+    return counted(max(0, round(seconds)), "second")

@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: generated rows, stand-in services, and real servers on loopback."""

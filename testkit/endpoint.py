@@ -1,0 +1,138 @@
+"""A stand-in for an OpenAI-compatible API, for load and for faults. Its reply is a function of the prompt.
+
+python -m testkit.endpoint [--port 8000] [--delay SECONDS]
+"""
+
+import argparse
+import asyncio
+import signal
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from testkit.web import LoopbackService
+
+
+@dataclass(frozen=True)
+class Call:
+    body: dict[str, Any]
+    headers: Mapping[str, str]
+    attempt: int
+    """1 the first time that this prompt is seen."""
+    request: web.Request
+
+    @property
+    def prompt(self) -> str:
+        return str(self.body["messages"][-1]["content"])
+
+
+Behaviour = Callable[[Call], web.StreamResponse | None]
+"""Returns a response to send instead of the usual reply, or None."""
+
+
+def letter_for(prompt: str) -> str:
+    return ("ABCD" if "ANSWER: [LETTER]" in prompt[:300] else "АБВГ")[zlib.crc32(prompt.encode()) % 4]
+
+
+def completion(content: Any, finish_reason: str = "stop", *, prompt: str = "", **message: Any) -> web.Response:
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant", "content": content, **message},
+        "finish_reason": finish_reason,
+    }
+    usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": 3, "total_tokens": len(prompt) // 4 + 3}
+    document = {
+        "id": "chatcmpl-0",
+        "object": "chat.completion",
+        "created": 0,
+        "model": "stand-in-1",
+        "system_fingerprint": "fp_0",
+        "choices": [choice],
+        "usage": usage,
+    }
+    return web.Response(body=orjson.dumps(document), content_type="application/json")
+
+
+def error(status: int, message: str, code: str | None = None, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.json_response({"error": {"message": message, "code": code}}, status=status, headers=headers)
+
+
+def reset(call: Call, sent: bytes = b"") -> web.Response:
+    """Drop the connection, after `sent` if given."""
+    if transport := call.request.transport:
+        transport.write(sent)
+        transport.close()
+    return web.Response()
+
+
+FAULTS: dict[str, Behaviour] = {
+    "reset": reset,
+    "cut body": lambda call: reset(call, b'HTTP/1.1 200 OK\r\nContent-Length: 500\r\n\r\n{"choices": [{"mess'),
+    "429": lambda _: error(429, "Rate limit reached.", "rate_limit_exceeded", {"retry-after-ms": "20"}),
+    "500": lambda _: error(500, "The server had an error."),
+    "HTML 502": lambda _: web.Response(status=502, text="<html><h1>502 Bad Gateway</h1></html>"),
+    "HTML 200": lambda _: web.Response(text="<html>Please wait</html>", content_type="text/html"),
+    "error in a 200": lambda _: error(200, "Upstream error."),
+    "no choices": lambda _: web.json_response({"choices": []}),
+    "abort": lambda _: completion("ANSWER: A", "abort"),
+}
+
+
+class StandIn(LoopbackService):
+    """Keeps a hash of each prompt rather than the prompt, so that it can serve the full set."""
+
+    def __init__(self, behaviour: Behaviour | None = None, delay: float = 0.0) -> None:
+        super().__init__()
+        self.behaviour = behaviour
+        self.delay = delay
+        self.asked: Counter[int] = Counter()
+        self.reply_times: list[float] = []
+        """When each usual reply was sent."""
+        self.most_at_once = 0
+        self._at_once = 0
+        self.app.router.add_post("/v1/chat/completions", self._chat)
+
+    @property
+    def url(self) -> str:
+        return f"{self.address}/v1"
+
+    @property
+    def requests(self) -> int:
+        return sum(list(self.asked.values()))
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        body = orjson.loads(await request.read())
+        prompt = body["messages"][-1]["content"]
+        self.asked[hash(prompt)] += 1
+        if self.behaviour:
+            response = self.behaviour(Call(body, request.headers, self.asked[hash(prompt)], request))
+            if response is not None:
+                return response
+        self._at_once += 1
+        self.most_at_once = max(self.most_at_once, self._at_once)
+        try:
+            if self.delay:
+                await asyncio.sleep(self.delay)
+        finally:
+            self._at_once -= 1
+        self.reply_times.append(time.time())
+        letter = letter_for(prompt)
+        return completion(f"ANSWER: {letter}" if letter.isascii() else f"Ответ: {letter}", prompt=prompt)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--delay", type=float, default=0.0, help="seconds before each reply")
+    arguments = parser.parse_args()
+    stand_in = StandIn(delay=arguments.delay)
+    stand_in.port = arguments.port
+    with stand_in:
+        print(stand_in.url, flush=True)
+        signal.pause()

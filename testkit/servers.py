@@ -1,0 +1,78 @@
+"""Real servers on loopback: S3 (moto or SeaweedFS) and Prefect."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import fsspec
+
+from rolleval.processes.server import HOST, ChildServer, free_port
+from testkit.environment import QUIET
+
+BUCKET = "evals"
+
+_STARTUP_SECONDS = 180
+
+
+@contextmanager
+def moto_server() -> Iterator[str]:
+    """Yields the endpoint's URL, once it has the bucket."""
+    with ChildServer() as server:
+        server.start([sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(server.port)], os.environ)
+        yield _with_bucket(server)
+
+
+@contextmanager
+def seaweedfs_server(weed: str) -> Iterator[str]:
+    with ChildServer() as server:
+        credentials = {"accessKey": QUIET["AWS_ACCESS_KEY_ID"], "secretKey": QUIET["AWS_SECRET_ACCESS_KEY"]}
+        identity = {"name": "testkit", "credentials": [credentials], "actions": ["Admin", "Read", "Write", "List"]}
+        (server.scratch / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        ports = [
+            f"-{name}.port{kind}={free_port()}" for name in ("master", "volume", "filer") for kind in ("", ".grpc")
+        ]
+        command = [
+            *(weed, "server", f"-dir={server.scratch}", f"-ip={HOST}", f"-ip.bind={HOST}", *ports),
+            *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=32"),
+            *("-s3", f"-s3.port={server.port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"),
+            *("-s3.config=s3.json", "-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"),
+        ]
+        server.start(command, os.environ)
+        yield _with_bucket(server)
+
+
+@contextmanager
+def prefect_server() -> Iterator[str]:
+    """Yields the API's URL."""
+    with ChildServer() as server:
+        command = [sys.executable, "-m", "prefect", "server", "start", "--host", HOST, "--port", str(server.port)]
+        server.start(command, {**os.environ, "PREFECT_HOME": str(server.scratch), "PREFECT_UI_ENABLED": "false"})
+        _wait_for(server, lambda: server.answers("/api/health"))
+        yield f"http://{HOST}:{server.port}/api"
+
+
+def _with_bucket(server: ChildServer) -> str:
+    url = f"http://{HOST}:{server.port}"
+    s3 = fsspec.filesystem("s3", endpoint_url=url, use_listings_cache=False, skip_instance_cache=True)
+
+    def takes_writes() -> bool:
+        with suppress(Exception):  # whatever a server says while it starts
+            if not s3.exists(BUCKET):
+                s3.mkdir(BUCKET)
+            s3.pipe_file(f"{BUCKET}/ready", b"ready")
+            return True
+        return False
+
+    _wait_for(server, takes_writes)
+    return url
+
+
+def _wait_for(server: ChildServer, is_ready: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _STARTUP_SECONDS
+    while not is_ready():
+        if server.has_exited or time.monotonic() > deadline:
+            raise RuntimeError("the server did not start:\n" + "\n".join(server.log_lines()[-20:]))
+        time.sleep(0.2)
