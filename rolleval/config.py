@@ -90,7 +90,9 @@ _Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_bool
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, protected_namespaces=())
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, protected_namespaces=(), defer_build=True
+    )
 
 
 class DataConfig(Options):

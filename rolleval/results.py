@@ -10,7 +10,7 @@ STATUSES = ("answered", "unparsed", "truncated", "rejected", "failed")
 class Record(BaseModel):
     """Stored as JSON. Unknown fields are ignored, so a release can add some without a new format version."""
 
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
 
 
 class Metric(Record):

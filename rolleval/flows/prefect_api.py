@@ -2,10 +2,7 @@
 
 import logging
 import os
-import secrets
-import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
@@ -14,24 +11,31 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
-from rolleval.errors import InputError, RollevalError
+from rolleval.errors import InputError
+from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.inference.stop import Stop
-from rolleval.processes.server import HOST, ChildServer, environment_without_keys
+from rolleval.processes.server import HOST, ChildServer
 from rolleval.text import excerpt
 
-# Prefect's own temporary server gives up after 20 s, prints tracebacks at exit and survives `kill -9`.
-_STARTUP_SECONDS = 600
 _DRAIN_SECONDS = 15
 
 
 @contextmanager
-def prefect_api(stop: Stop) -> Iterator[None]:
+def prefect_api(stop: Stop, meanwhile: Callable[[], object]) -> Iterator[None]:
+    """`meanwhile` is called while a temporary server starts."""
     with ExitStack() as stack:
         stack.enter_context(_quiet_console())
         if url := get_current_settings().api.url:
             _check_reachable(url)
         else:
-            stack.enter_context(_temporary_server(stop))
+            server = TemporaryServer(stack.enter_context(ChildServer()))
+            server.start()
+            meanwhile()
+            server.wait_until_ready(stop)
+            stack.enter_context(_loopback_without_proxy())
+            stack.enter_context(
+                temporary_settings({PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.auth_string})
+            )
         try:
             yield
         finally:
@@ -52,39 +56,6 @@ def _check_reachable(url: str) -> None:
             f"the Prefect API at {shown} (PREFECT_API_URL) cannot be used: {reason}. "
             "Start that server, or unset PREFECT_API_URL to use a temporary one."
         ) from error
-
-
-@contextmanager
-def _temporary_server(stop: Stop) -> Iterator[None]:
-    password = f"rolleval:{secrets.token_urlsafe(24)}"
-    with ChildServer() as server:
-        inherited = {name: value for name, value in environment_without_keys().items() if "PREFECT_" not in name}
-        server.start(
-            [
-                *(sys.executable, "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"),
-                *("--host", HOST, "--port", str(server.port), "--log-level", "error"),
-            ],
-            {
-                **inherited,
-                # A database of its own, so that jobs which share a home folder share no SQLite file.
-                "PREFECT_HOME": str(server.scratch),
-                "PREFECT_PROFILES_PATH": str(server.scratch / "profiles.toml"),
-                "PREFECT_SERVER_API_AUTH_STRING": password,
-                "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-                "PREFECT_UI_ENABLED": "false",
-                "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
-                "PREFECT__SERVER_EPHEMERAL": "1",
-                "PREFECT__SERVER_FINAL": "1",
-                "DO_NOT_TRACK": "1",
-            },
-        )
-        deadline = time.monotonic() + _STARTUP_SECONDS
-        while not server.answers("/api/health") and not stop.wait(0.05):
-            if server.has_exited or time.monotonic() > deadline:
-                raise RollevalError(f"the temporary Prefect server did not start. {server.last_words()}")
-        url = f"http://{HOST}:{server.port}/api"
-        with _loopback_without_proxy(), temporary_settings({PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: password}):
-            yield
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rolleval.errors import InputError
+from rolleval.processes.cache import cache_path
 from rolleval.store.manifest import Weights, digest_of
 from rolleval.text import excerpt
 
@@ -46,7 +47,7 @@ def _file_hash(path: Path) -> str:
     """Hashing large weights takes minutes, so the result is remembered until the file is touched."""
     status = path.stat()
     state = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    memo = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rolleval", "hashes", digest_of(state, 32))
+    memo = cache_path("hashes", digest_of(state, 32))
     with suppress(OSError):
         if len(known := memo.read_text()) == 64:
             return known

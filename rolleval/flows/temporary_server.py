@@ -1,0 +1,85 @@
+"""A Prefect server for one run.
+
+Prefect's own temporary server gives up after 20 s, prints tracebacks at exit, and survives `kill -9`.
+"""
+
+import secrets
+import sqlite3
+import sys
+import time
+from contextlib import closing, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from rolleval.errors import RollevalError
+from rolleval.inference.stop import Stop
+from rolleval.processes.cache import cache_path
+from rolleval.processes.server import HOST, ChildServer, environment_without_keys
+
+_STARTUP_SECONDS = 600
+
+
+class TemporaryServer:
+    def __init__(self, process: ChildServer) -> None:
+        self.api_url = f"http://{HOST}:{process.port}/api"
+        self.auth_string = f"rolleval:{secrets.token_urlsafe(24)}"
+        self._process = process
+        # A database of its own, so that jobs which share a home folder share no SQLite file.
+        self._database = process.scratch / "prefect.db"
+        # Creating the tables is half of the server's start, so an empty database is kept for the next run.
+        self._template = cache_path(f"prefect-{version('prefect')}.db")
+        self._is_from_template = False
+
+    def start(self) -> None:
+        self._is_from_template = _copy_database(self._template, self._database)
+        inherited = {name: value for name, value in environment_without_keys().items() if "PREFECT_" not in name}
+        self._process.start(
+            [
+                *(sys.executable, "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"),
+                *("--host", HOST, "--port", str(self._process.port), "--log-level", "error"),
+            ],
+            {
+                **inherited,
+                "PREFECT_HOME": str(self._process.scratch),
+                "PREFECT_PROFILES_PATH": str(self._process.scratch / "profiles.toml"),
+                "PREFECT_SERVER_API_AUTH_STRING": self.auth_string,
+                "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+                "PREFECT_UI_ENABLED": "false",
+                "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+                "PREFECT__SERVER_EPHEMERAL": "1",
+                "PREFECT__SERVER_FINAL": "1",
+                "DO_NOT_TRACK": "1",
+            },
+        )
+
+    def wait_until_ready(self, stop: Stop) -> None:
+        deadline = time.monotonic() + _STARTUP_SECONDS
+        while not self._process.answers("/api/health"):
+            if stop.wait(0.05):
+                return
+            if self._process.has_exited or time.monotonic() > deadline:
+                with suppress(OSError):
+                    self._template.unlink()
+                raise RollevalError(f"the temporary Prefect server did not start. {self._process.last_words()}")
+        if not self._is_from_template:
+            _copy_database(self._database, self._template)
+
+
+def _copy_database(source: Path, target: Path) -> bool:
+    """The copy appears whole or not at all. False if either side cannot be used."""
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            closing(sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)) as original,
+            closing(sqlite3.connect(draft)) as copy,
+        ):
+            original.backup(copy)
+            # Write-ahead logging needs shared memory, which a network file system lacks.
+            copy.execute("PRAGMA journal_mode=DELETE")
+        draft.replace(target)
+    except (OSError, sqlite3.Error):
+        with suppress(OSError):
+            draft.unlink()
+        return False
+    return True
