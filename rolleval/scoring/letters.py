@@ -17,7 +17,7 @@ _SPACED = re.compile(rf"(?P<joiner> (?:[—–-] )?){_LETTER}", re.I)
 _HEDGE = re.compile(r"or|maybe|possibly|perhaps|then|или|либо|возможно|→|->", re.I)
 
 _WORDS = set("AaIiАаВвИиКкОоСсУуЯябж")
-_NEXT_WORD = re.compile(r" (?!(?:and|or|и|или)\b)\w")
+_NEXT_WORD = re.compile(r" (?!(?:and|or|и|или|[A-ZА-ЯЁ])\b)\w")
 _AFTER_AN_ANSWER = re.compile(
     r" (?:(?i:because|since|as|is (?:the |my )?(?:correct|right|best|answer|most)|потому|так как|поскольку)"
     r"|[ABC]{3})\b"

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from rolleval.benchmarks.base import BrokenRowError, RawRow
@@ -22,6 +22,7 @@ class JsonRows:
         self._at = 0
         self._ended = False
         self._line = 1
+        self._chars = 0
         self.place = "line 1"
         """Where the row that is being read, or was last returned, starts."""
 
@@ -37,6 +38,7 @@ class JsonRows:
     def _first_object(self) -> Iterator[RawRow]:
         """A wrapper around the rows, or else the first row itself."""
         place, fields, is_wrapper = self._mark(), [], False
+        start = self._chars
         for _ in self._items("}"):
             name = self._value()
             if not isinstance(name, str) or self._peek() != ":":
@@ -46,8 +48,9 @@ class JsonRows:
                 is_wrapper = True
                 yield from self._array()
             else:
-                fields.append((name, self._value()))
-            if len(fields) > 10_000:
+                value = self._value()
+                fields += [] if is_wrapper else [(name, value)]
+            if not is_wrapper and self._chars - start > MAX_ROW_CHARS:
                 raise BrokenRowError(TOO_LARGE)
         if not is_wrapper:
             self.place = place
@@ -57,7 +60,7 @@ class JsonRows:
         for _ in self._items("]"):
             yield self._row()
 
-    def _items(self, closer: str) -> Generator[None, None, None]:
+    def _items(self, closer: str) -> Iterator[None]:
         """Step over a container's brackets and commas, pausing at each item."""
         self._advance(self._at + 1)
         while self._peek() != closer:
@@ -116,6 +119,7 @@ class JsonRows:
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
+        self._chars += to - self._at
         self._at = to
 
 

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint install
+
+# 32 tokens and float32 keep a CPU's time short: this model rambles, and few CPUs compute in bfloat16.
+demo: .venv/.installed
+	$(BIN)/rolleval run --model HuggingFaceTB/SmolLM2-135M-Instruct --datasets sample --max-tokens 32 --dtype float32
+
+test: .venv/.installed-dev .venv/.model
+	$(BIN)/python -m pytest --numprocesses 2
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed-dev
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rolleval needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv. The first time takes a few minutes, mostly for PyTorch."
+	$(INSTALL) --upgrade 'pip>=25.1'
+	$(INSTALL) --editable '.[cpu]'
+	@touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) --group dev
+	@touch $@
+
+# The tests themselves talk to loopback only.
+.venv/.model: | .venv/.installed
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -m testkit.model
+	@touch $@

@@ -1,0 +1,120 @@
+import json
+import logging
+import os
+import shutil
+import signal
+import tempfile
+import uuid
+from subprocess import CompletedProcess
+
+import fsspec
+import pytest
+from hypothesis import settings
+
+import rolleval
+from testkit import environment, servers
+from testkit.endpoint import StandIn
+from testkit.rows import write_rows
+from tests.support import FULL, missing_program
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    environment.isolate()
+    home = tempfile.mkdtemp(prefix="rolleval-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    # The model cache stays where it is; everything else that would go to the home folder goes here.
+    os.environ.setdefault("HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))  # noqa: PTH118
+    os.environ.update(PREFECT_HOME=home, XDG_CACHE_HOME=home, MODELSCOPE_HOME=home, MODELSCOPE_API_MAX_RETRIES="1")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def prefect_url():
+    with servers.prefect_server() as url:
+        yield url
+
+
+@pytest.fixture
+def prefect(prefect_url, monkeypatch):
+    """A real Prefect server, for runs in this process and in its children."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    with temporary_settings({PREFECT_API_URL: prefect_url}):
+        yield prefect_url
+
+
+@pytest.fixture(scope="session", params=["moto", "seaweedfs"])
+def s3_endpoint(request):
+    if request.param == "moto":
+        server = servers.moto_server()
+    else:
+        server = servers.seaweedfs_server(shutil.which("weed") or missing_program("SeaweedFS (weed)"))
+    with server as url:
+        yield url
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """An empty prefix on a real S3 server."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+    yield f"s3://{servers.BUCKET}/{uuid.uuid4().hex}"
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+
+@pytest.fixture
+def endpoint():
+    with StandIn() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def rows(tmp_path):
+    """60 generated rows in three subsets."""
+    return write_rows(tmp_path / "rows", {"2024b_cs_s": 30, "2024b_q_fin_c": 10, "2025a_cs_p": 20})
+
+
+@pytest.fixture
+def evaluate(prefect, endpoint, store, rows):
+    def evaluate(**changes):
+        usual = {"model": "m", "api_url": endpoint.url, "datasets": [FULL], "data": {FULL: rows}, "store": store}
+        return rolleval.run(rolleval.RunConfig(**usual | changes))
+
+    return evaluate
+
+
+@pytest.fixture
+def flags(endpoint, store, rows):
+    return ["--model", "m", "--api-url", endpoint.url, "--datasets", FULL, "--data", f"{FULL}={rows}", "--store", store]
+
+
+@pytest.fixture
+def cli(capfdbinary):
+    """The command, run in this process."""
+    from rolleval.cli.app import execute
+
+    def cli(*arguments):
+        capfdbinary.readouterr()
+        status = execute([str(argument) for argument in arguments])
+        out, err = capfdbinary.readouterr()
+        done = CompletedProcess(arguments, status, out.decode(errors="replace"), err.decode())
+        done.raw, done.json = out, lambda: json.loads(out)
+        return done
+
+    log, on_sigterm = logging.getLogger("rolleval"), signal.getsignal(signal.SIGTERM)
+    yield cli
+    log.handlers, log.propagate = [], True
+    signal.signal(signal.SIGTERM, on_sigterm)

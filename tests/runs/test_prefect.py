@@ -1,0 +1,122 @@
+import asyncio
+import json
+import os
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+
+import rolleval
+from testkit.endpoint import error
+from tests.support import FULL, files_in, finish, is_gone, start, wait_until
+
+KEY = "sk-a-key-that-must-stay-secret"
+
+
+def read(prefect, kind, **filters):
+    return httpx.post(f"{prefect}/{kind}/filter", json=filters).raise_for_status().json()
+
+
+def flow_run_of(prefect, run_id):
+    return read(prefect, "flow_runs", flow_runs={"name": {"like_": run_id}}, sort="START_TIME_DESC")[0]
+
+
+def test_runs_and_tasks_have_readable_names(evaluate, prefect):
+    result = evaluate()
+    flow_run = flow_run_of(prefect, result.run_id)
+    assert (flow_run["name"], flow_run["state_type"]) == (f"m {result.run_id}", "COMPLETED")
+    expected = {
+        "plan the missing answers",
+        f"ask {FULL} 2024b_cs_s rows 0-29",
+        f"ask {FULL} 2024b_q_fin_c rows 0-9",
+        f"ask {FULL} 2025a_cs_p rows 0-19",
+        *(f"score arxivrollbench {subset}" for subset in result.benchmarks[FULL].groups["subset"]),
+        "merge the scores",
+    }
+
+    def completed():
+        tasks = read(prefect, "task_runs", flow_runs={"id": {"any_": [flow_run["id"]]}})
+        return {task["name"] for task in tasks if task["state_type"] == "COMPLETED"}
+
+    wait_until(lambda: len(completed()) >= len(expected))
+    assert completed() == expected
+
+
+def test_an_incomplete_run_is_failed_in_prefect_and_the_key_is_nowhere(evaluate, endpoint, prefect, store, caplog):
+    endpoint.behaviour = lambda call: (
+        error(500, f"Broke on {call.headers['Authorization']}") if "s 1]" in call.prompt else None
+    )
+    result = evaluate(api_key=KEY, max_retries=0)
+    flow_run = flow_run_of(prefect, result.run_id)
+    assert flow_run["state_type"] == "FAILED"
+    assert result.resume_command in flow_run["state"]["message"]
+    logs = wait_until(lambda: read(prefect, "logs", logs={"flow_run_id": {"any_": [flow_run["id"]]}}))
+    assert "Broke on Bearer [key]" in json.dumps(logs)
+    assert KEY not in json.dumps([flow_run, logs]) + caplog.text + result.model_dump_json()
+    assert not any(KEY.encode() in content for content in files_in(store).values())
+
+
+def test_the_flow_needs_nothing_but_its_parameters(evaluate, endpoint, store):
+    from rolleval.flows.evaluate import evaluate as flow
+
+    endpoint.behaviour = lambda call: error(500, "Down.") if "s 1]" in call.prompt else None
+    incomplete = evaluate(max_retries=0)
+    endpoint.behaviour = None
+    result = flow(str(store), incomplete.run_id, "m")
+    assert (result.complete, result.asked) == (True, 1)
+
+
+def test_run_works_inside_a_running_event_loop(evaluate):
+    async def notebook_cell():
+        return evaluate()
+
+    result = asyncio.run(notebook_cell())
+    assert isinstance(result, rolleval.RunResult)
+    assert result.benchmarks[FULL].answered == 60
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_the_temporary_server_leaves_nothing_behind(endpoint, flags, tmp_path, is_killed):
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
+    # Prefect's own deadline would fail at once, and a proxy for everything but the endpoint would swallow its calls.
+    env = {"PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "1", "TMPDIR": str(scratch), "OPENAI_API_KEY": KEY}
+    env |= {"HTTP_PROXY": "http://127.0.0.1:9"}
+    endpoint.delay = 1
+    process = start("run", *flags, "--json", env=env)
+    wait_until(lambda: endpoint.requests or process.poll() is not None, timeout=240)
+    children = psutil.Process(process.pid).children(recursive=True)
+    assert any("uvicorn" in child.cmdline() for child in children)
+    assert not any(KEY in child.environ().values() for child in children)
+    if is_killed:
+        process.kill()
+    done = finish(process)
+    if is_killed:
+        wait_until(lambda: all(map(is_gone, children)), timeout=30)
+    else:
+        assert json.loads(done.stdout)["complete"]
+        assert "Error" not in done.stderr
+    assert all(map(is_gone, children))
+    assert list(scratch.iterdir()) == []
+
+
+def test_two_runs_in_one_process_each_get_a_temporary_server(endpoint, store):
+    program = (
+        "import rolleval, sys\n"
+        "config = rolleval.RunConfig(model='m', api_url=sys.argv[1], datasets='sample', store=sys.argv[2])\n"
+        "print([rolleval.run(config).asked for _ in range(2)])"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, endpoint.url, store], capture_output=True, text=True, check=True
+    )
+    assert done.stdout == "[30, 0]\n"
+    assert "Traceback" not in done.stderr
+
+
+def test_an_unreachable_prefect_api_is_one_message(flags, endpoint):
+    done = finish(start("run", *flags, env={**os.environ, "PREFECT_API_URL": "http://me:hunter2@127.0.0.1:9/api"}))
+    assert (done.returncode, endpoint.requests) == (2, 0)
+    assert "http://127.0.0.1:9/api (PREFECT_API_URL) cannot be used" in done.stderr
+    assert "hunter2" not in done.stderr

@@ -1,0 +1,236 @@
+"""The replies here are model-written and model-labelled."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rolleval.scoring.reader import read_answer
+from tests.support import read_jsonl, shared
+
+OFFERED = {"arxivrollbench": "ABCD", "rubin": "АБВГ", "newreasoning": "АБВГДЕЁЖЗ"}
+
+
+def read(benchmark, reply, finish_reason="stop"):
+    return read_answer(reply, finish_reason, OFFERED[benchmark], multiple=benchmark == "newreasoning")
+
+
+def test_every_reference_reply():
+    cases = read_jsonl(shared("reference/replies.jsonl"))
+    readings = [read(case["benchmark"], case["reply"], case["finish_reason"]) for case in cases]
+    assert len(cases) > 50
+    assert [(c["reply"], r.answer, r.status) for c, r in zip(cases, readings, strict=True)] == [
+        (case["reply"], case["answer"], case["status"]) for case in cases
+    ]
+
+
+ENGLISH = {
+    "B": [
+        "ANSWER:B",
+        "  answer : (b)\n",
+        "**Answer: B**",
+        "__Answer__: _B_",
+        "`ANSWER: B`",
+        '{"answer": "B"}',
+        "<answer>B</answer>",
+        "ANSWER：B",
+        "### Final Answer\n\n**B**",
+        "Final answer:\n\\[\n\\boxed{\\textbf{B}}\n\\]",
+        "So we get $\\boxed{B}$.",
+        "The correct answer is **B) BAC**.",
+        "The correct answer is:\n\nB) A novel factor graph",
+        "The best option is B.",
+        "The answer is option B because piece A comes second.",
+        "The answer would be B",
+        "Option B is correct.",
+        "B is the correct answer.",
+        "I choose B.",
+        "ANSWER: B, a reader might disagree",
+        "ANSWER: B, I think",
+        "ANSWER: B (B, A, C)",
+        "ANSWER: B - A novel method",
+        "ANSWER: B) A, C, B",
+        "ANSWER: B BAC",
+        "ANSWER: B. It beats A and C. Done.",
+        "ANSWER: B\nA) is wrong, since it starts in the middle.",
+        "ANSWER: B\n\nThis answer is supported by the text.",
+        "ANSWER: B\n\nIf the answer is A, the text starts abruptly.",
+        "ANSWER: B\nIncorrect answer: C",
+        "ANSWER: B\nAnswer A is tempting.",
+        "ANSWER: B\n\nThe format was 'ANSWER: [LETTER]'.",
+        "ANSWER: B\nANSWER:",
+        "ANSWER: B<|im_end|>",
+        "Is the answer A? No. The answer is B.",
+        "<thinking>ANSWER: A</thinking>B",
+        "<think>a</think>ANSWER: C<think>no</think>ANSWER: B",
+        "[THINK]ANSWER: A[/THINK]ANSWER: B",
+        "B.",
+        "(B)",
+        "**B**",
+        "b",
+        "B: BAC",
+        "B\n\nPiece A introduces the method.",
+        "B) A keyframes layer constrains the poses",
+    ],
+    "A": [
+        "ANSWER: A",
+        "The answer is A because it flows.",
+        "ANSWER: **A** fits best",
+        "A) CAB",
+        "A. ABC",
+        "Answer: A CAB",
+    ],
+    None: [
+        "ANSWER: A, C",
+        "ANSWER: A/B",
+        "ANSWER: A and B",
+        "ANSWER: (A) or (C)",
+        "ANSWER: A (or maybe C)",
+        "ANSWER: A) ABC or B) BAC",
+        "ANSWER: B A C",
+        "ANSWER: B -> A -> C",
+        "ANSWER: B, then A",
+        "ANSWER: A\nANSWER: B or C",
+        "ANSWER: A\nANSWER: E",
+        "ANSWER: A\nAnswer: CAB",
+        "ANSWER: A\nOn reflection, the answer is none of these.",
+        "ANSWER: A passage is missing",
+        "The answer is a permutation.",
+        "Answer: B cells produce antibodies",
+        "Answer: B-trees are balanced",
+        "Answer: C's position is unclear",
+        "Answer: I cannot tell",
+        "Answer: Selection 2",
+        "The answer is not A.",
+        "Could the answer be B?",
+        "ANSWER: В",
+        "A) ABC\nB) BAC\nC) CAB\nD) CBA",
+        "Answer:\nA) ABC\nB) BAC",
+        "A) starts well.\n\nB) does too.",
+        "**A**: First piece. **B**: Second piece.",
+        "**A** is the first piece.",
+        "B comes before C.",
+        "Both seem fine to me. D",
+        "<think>ANSWER: A",
+        "<think>ANSWER: A</think>",
+    ],
+}
+ONE_RUSSIAN = {
+    "В": [
+        "В",
+        "В) Зануда",
+        "Ответ В",
+        "Ответ - в",
+        "Ответ: **В** Зануда",
+        "Ответ: вариант В",
+        "Ответ: В, а не Г",
+        "Ответ: В, потому что так говорят",
+        "Ответ: В. В лесу родилась ёлочка",
+        "Ответ: В. А. С. Пушкин",
+        "Верный вариант: В",
+        "Ответ: \\(\\boxed{\\text{В}}\\)",
+        "Ответ:\u00a0В",
+        "Ответ: В\n\nНеверный ответ: А",
+    ],
+    "А": ["Ответ: a", "A", "Ответ: А."],
+    None: [
+        "В этом вопросе нет ответа.",
+        "А вот и нет",
+        "Ответ: В Москве",
+        "Ответ: В 1990 году",
+        "Ответ: А. С. Пушкин",
+        "Ответ: А, Б",
+        "Ответ: А или Г",
+        "Ответ: C",
+        "Ответ: <буква>",
+        "Ответ: Зануда",
+        "Ответ: Б\nОтвет: Зануда",
+    ],
+}
+SEVERAL_RUSSIAN = {
+    "А; В": [
+        "А; В",
+        "Ответ: А В",
+        "Ответ: а, в",
+        "Ответ: A; В",
+        "Ответ: В; А; В",
+        "Ответ: А; В;",
+        "**Ответ:** **А**; **В**",
+        "Ответ: А и В являются верными",
+        "Ответ: \\boxed{А;\\ В}",
+        "Ответ: $\\boxed{\\text{А}; \\text{В}}$",
+        "Ответ: \\boxed{А} и \\boxed{В}",
+        "Ответ: А. в феврале; В. в марте",
+        "Ответ: А (в феврале) и В (в марте)",
+        "Ответ:\nА. в феврале\nВ. в марте",
+        "Ответ:\n- А\n- В",
+        "Ответ:\n\\boxed{А}\n\\boxed{В}",
+        "Правильные ответы: А, В.",
+    ],
+    "Ё": ["Ответ: Е\u0308", "Ответ: ё", "Ответ: Ё, в остальных ошибка", "Ответ: Ё. Не подходят А и В. Всё."],
+    None: [
+        "Ответ: А или В",
+        "Ответ: А; И",
+        "Ответ: А; B",
+        "Ответ: АВ",
+        "Ответ: А-В",
+        "Ответ: Б, А не подходит",
+        "Ответ: E",
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("benchmark_name", "reply", "answer"),
+    [
+        (benchmark, reply, answer)
+        for benchmark, cases in zip(OFFERED, (ENGLISH, ONE_RUSSIAN, SEVERAL_RUSSIAN), strict=True)
+        for answer, replies in cases.items()
+        for reply in replies
+    ],
+)
+def test_whole_replies(benchmark_name, reply, answer):
+    reading = read(benchmark_name, reply)
+    assert (reading.answer, reading.status) == (answer, "answered" if answer else "unparsed")
+
+
+@pytest.mark.parametrize(
+    ("benchmark_name", "reply", "answer"),
+    [
+        ("arxivrollbench", "ANSWER: C", "C"),
+        ("arxivrollbench", "**ANSWER: C**", "C"),
+        ("arxivrollbench", "ANSWER: C. The reason is", "C"),
+        ("arxivrollbench", "<think>hm</think>\nThe answer is (C).\nPiece", "C"),
+        ("arxivrollbench", "ANSWER: C\nWait, ANSWER: A, or", "C"),
+        ("arxivrollbench", "ANSWER: C or", None),
+        ("arxivrollbench", "ANSWER: C,", None),
+        ("arxivrollbench", "Maybe ANSWER: A\nBut", None),
+        ("arxivrollbench", "C) BAC\nLet me check", None),
+        ("newreasoning", "Ответ: А; Б\nПотому что", "А; Б"),
+        ("newreasoning", "Ответ: А; Б", None),
+    ],
+)
+def test_cut_replies(benchmark_name, reply, answer):
+    reading = read(benchmark_name, reply, "length")
+    assert (reading.answer, reading.status) == (answer, "answered" if answer else "truncated")
+
+
+def test_a_row_accepts_only_its_own_letters():
+    assert read_answer("Ответ: Д", "stop", "АБВГД", multiple=True).answer == "Д"
+    assert read_answer("Ответ: Д", "stop", "АБВГ", multiple=True).answer is None
+
+
+FRAGMENTS = [*"ABCEАБВЁ \n.,;:()*{}?", "ANSWER:", "Ответ: ", " or ", " и ", "\\boxed{", "<think>", "</think>", "\ue000"]
+
+
+@given(
+    st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3)).map("".join),
+    st.sampled_from(list(OFFERED)),
+    st.sampled_from(["stop", "length", None]),
+)
+def test_any_reply_gives_the_rows_own_letters_or_none(reply, benchmark_name, finish_reason):
+    reading = read(benchmark_name, reply, finish_reason)
+    assert (reading.status == "answered") == (reading.answer is not None)
+    if reading.answer:
+        letters = reading.answer.split("; ")
+        assert letters == [letter for letter in OFFERED[benchmark_name] if letter in letters]
+        assert len(letters) == 1 or benchmark_name == "newreasoning"

@@ -1,0 +1,138 @@
+import hashlib
+import json
+
+import duckdb
+import pandas as pd
+import pytest
+
+from rolleval import InputError, RollevalError
+from rolleval.inference.keys import AnswerKeys
+from rolleval.store import answers, parquet, runs, schemas
+from rolleval.store.answers import Answer, AnswerIndex, Shelf, State, key_array, write_answers
+from rolleval.store.files import open_store
+from tests.support import FULL, files_in, samples_of
+
+SHELF = Shelf("model", "family", "subset", "variant")
+
+
+def answer(key, outcome="reply", run_id="mine", created_at=0, reply=None):
+    fields = dict.fromkeys(Answer._fields)
+    return Answer(
+        **fields | {"key": key, "outcome": outcome, "run_id": run_id, "created_at": created_at, "reply": reply}
+    )
+
+
+def test_the_answer_record_matches_its_schema():
+    assert list(Answer._fields) == schemas.ANSWERS.names
+
+
+def test_which_record_of_a_key_counts(store):
+    opened = open_store(str(store), create=True)
+    # Keys that end in zero bytes, which numpy's byte strings drop.
+    raced, refused, withdrawn, foreign, recovered, absent = keys = [f"{n:02x}" + "0" * 30 for n in range(6)]
+    write_answers(opened, SHELF, [answer(raced, created_at=9, reply="late"), answer(refused, "failed", created_at=1)])
+    write_answers(opened, SHELF, [answer(raced, run_id="other", created_at=5, reply="early")])
+    write_answers(opened, SHELF, [answer(refused, "rejected", created_at=2), answer(foreign, "rejected", "other")])
+    write_answers(opened, SHELF, [answer(withdrawn, "rejected"), answer(withdrawn, "failed", created_at=1)])
+    write_answers(opened, SHELF, [answer(recovered, "rejected"), answer(recovered, run_id="other", created_at=7)])
+    write_answers(opened, Shelf("model", "family", "subset", "another"), [answer(absent)])
+    index = AnswerIndex(opened, SHELF, "mine")
+    expected = [State.REPLIED, State.REJECTED, State.FAILED, State.REJECTED_EARLIER, State.REPLIED, State.MISSING]
+    assert list(index.states(key_array(keys))) == expected
+    assert index.load(key_array(keys))[raced].reply == "early"
+    assert (
+        index.first_uses(key_array(keys * 2))
+        == sorted(index.load(key_array(keys)))
+        == [raced, refused, withdrawn, recovered]
+    )
+    assert index.first_uses(key_array(keys)) == []
+
+
+def test_the_index_reads_only_the_key_columns_of_a_large_part(bucket, monkeypatch):
+    opened = open_store(bucket, create=True)
+    keys = [f"{number:032x}" for number in range(50)]
+    write_answers(opened, SHELF, [answer(key, reply=hashlib.shake_128(key.encode()).hexdigest(20_000)) for key in keys])
+    with monkeypatch.context() as patch:
+        patch.setattr(opened, "get", lambda path: pytest.fail(f"{path} was read whole"))
+        index = answers.AnswerIndex(opened, SHELF, "mine")
+    assert set(index.states(key_array(keys))) == {State.REPLIED}
+
+
+def test_the_key_is_the_documented_recipe(evaluate, store):
+    result = evaluate(model_id="m-1", limit=1, extra_body={"top_k": 3})
+    constants = (
+        '{"epoch":0,"identity":{"id":"m-1","kind":"stated","version":1},"kind":"chat",'
+        '"settings":{"max_tokens":8192,"temperature":0.0,"top_k":3},"version":1}'
+    )
+    keys = AnswerKeys(runs.find_run(open_store(str(store)), "latest"))
+    assert (
+        keys.of([{"role": "user", "content": "Ё"}])
+        == hashlib.sha256(f"{constants}\n0\nuser 2\nЁ".encode()).hexdigest()[:32]
+    )
+    assert all(
+        sample["key"] == keys.of([{"role": "user", "content": sample["prompt"]}]) for sample in samples_of(result)
+    )
+
+
+def test_duckdb_and_pandas_read_the_files_as_they_are(evaluate, store):
+    result = evaluate()
+    joined = duckdb.sql(
+        f"SELECT count(*), avg(acc), sum(a.prompt_tokens), min(served_model) FROM '{store}/runs/*/scores/*/*.parquet' "
+        f"JOIN '{store}/answers/**/*.parquet' a USING (answer_id) JOIN '{store}/datasets/**/*.parquet' USING (row_hash)"
+    ).fetchone()
+    assert joined == (60, result.benchmarks[FULL].metrics["acc"].value, result.billed.prompt_tokens, "stand-in-1")
+    (model,) = (store / "answers").iterdir()
+    assert len(pd.read_parquet(model / "arxivrollbench")) == 60
+
+
+def test_the_manifest_records_versions_revisions_and_settings(evaluate, endpoint, store, rows):
+    manifest = json.loads((store / "runs" / evaluate(limit=15).run_id / "manifest.json").read_text())
+    assert set(manifest["versions"]) == {"python", "rolleval", "prefect", "openai", "pyarrow"}
+    assert manifest["model"]["identity"] == {"version": 1, "kind": "api", "name": "m", "base_url": endpoint.url}
+    assert manifest["settings"] == {"temperature": 0, "max_tokens": 8192, "extra_body": {}}
+    subsets = manifest["benchmarks"][0]["subsets"]
+    assert [(subset["part_rows"], subset["selected"]) for subset in subsets] == [([30], 15), ([10], 10), ([20], 15)]
+    assert all((store / "datasets" / FULL / subset["revision"]).is_dir() for subset in subsets)
+    assert subsets[0]["origin"] == str(rows / "2024b_cs_s.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [('{"version": 2}', "newer than this rolleval"), ("[]", "format version")]
+)
+def test_a_newer_or_foreign_store_is_refused_untouched(evaluate, cli, store, content, message):
+    store.mkdir()
+    (store / "format.json").write_text(content)
+    with pytest.raises(InputError, match=message):
+        evaluate()
+    assert [
+        cli(*command, "--store", store).returncode for command in (["runs"], ["datasets"], ["fetch", "sample"])
+    ] == [2] * 3
+    assert files_in(store) == {store / "format.json": content.encode()}
+
+
+def test_a_damaged_part_is_named_and_never_scored(evaluate, store):
+    evaluate()
+    part = next(store.glob("answers/**/2024b_cs_s/*.parquet"))
+    part.write_bytes(part.read_bytes()[:100])
+    result = evaluate()
+    assert (result.complete, result.benchmarks) == (False, {})
+    assert str(part) in result.stopped
+    part.unlink()
+    assert evaluate().complete
+
+
+def test_a_missing_bucket_is_one_message(bucket):
+    with pytest.raises(RollevalError, match=r"s3://no-such-bucket/x/format.json.*Check the bucket"):
+        open_store("s3://no-such-bucket/x", create=True)
+
+
+def test_a_failed_write_leaves_no_file(store, monkeypatch):
+    opened = open_store(str(store))
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(RollevalError, match="No space left"):
+        opened.put("part.parquet", parquet.encode(parquet.table_of([], schemas.ROWS)))
+    assert files_in(store) == {}

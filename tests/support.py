@@ -1,0 +1,107 @@
+"""Helpers that tests import. Fixtures are in conftest.py."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from rolleval.benchmarks.sources.resolve import resolve
+from rolleval.benchmarks.stored_rows import load_rows
+from rolleval.config import DataConfig
+from rolleval.report.export import sample_tables
+from rolleval.store.datasets import rows_path
+from rolleval.store.files import open_store
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT / "rolleval" / "benchmarks" / "sample"
+FULL = "arxivrollbench_full"
+COMMAND = [sys.executable, "-m", "rolleval"]
+
+
+def shared(path):
+    """Real data and reference files lie beside the checkout, and are no part of the project."""
+    found = ROOT.parent / "shared" / path
+    if not found.exists():
+        pytest.skip(f"../shared/{path} is absent")
+    return found
+
+
+def missing_program(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text("utf-8").split("\n") if line]
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), "utf-8")
+    return path
+
+
+def mera_rows(name, **changes):
+    return [row | changes for row in read_jsonl(SAMPLES / name / "test.jsonl")]
+
+
+def pinned_rows(store, dataset, source=None, *, refresh=False, **options):
+    """The normalised rows by subset, as a run would get them."""
+    data = {dataset: source} if source else {}
+    opened = open_store(str(store), create=True)
+    (pinned,) = resolve(opened, DataConfig(datasets=[dataset], data=data, **options), refresh=refresh)
+    return {
+        subset.name: [
+            row
+            for part, count in enumerate(subset.part_rows)
+            for row, _ in load_rows(opened, rows_path(dataset, subset.revision, subset.name, part), count)
+        ]
+        for subset in pinned.subsets
+    }
+
+
+def samples_of(result):
+    return [sample for table in sample_tables(open_store(result.store), result) for sample in table.to_pylist()]
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def start(*arguments, env=None):
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={**os.environ, **(env or {})},
+    )
+
+
+def finish(process, timeout=240):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert "Traceback" not in stderr, stderr
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    import psutil
+
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
