@@ -63,7 +63,7 @@ def _set_up_process() -> None:
     log.handlers, log.propagate = [NoticeHandler(notices)], False
     log.setLevel(logging.INFO)
     # Their retries end in one message of ours.
-    for name in ("modelscope_hub", "urllib3", "huggingface_hub"):
+    for name in ("modelscope_hub", "urllib3"):
         logging.getLogger(name).addHandler(logging.NullHandler())
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -79,7 +79,7 @@ def test_duckdb_and_pandas_read_the_files_as_they_are(evaluate, store):
     joined = duckdb.sql(
         f"SELECT count(*), avg(acc), sum(a.prompt_tokens), min(served_model) FROM '{store}/runs/*/scores/*/*.parquet' "
         f"JOIN '{store}/answers/**/*.parquet' a USING (answer_id) JOIN '{store}/datasets/**/*.parquet' USING (row_hash)"
-    ).fetchone()
+    ).fetchall()[0]
     assert joined == (60, result.benchmarks[FULL].metrics["acc"].value, result.billed.prompt_tokens, "stand-in-1")
     (model,) = (store / "answers").iterdir()
     assert len(pd.read_parquet(model / "arxivrollbench")) == 60
@@ -121,6 +121,7 @@ def test_a_damaged_part_is_named_and_never_scored(evaluate, store):
     assert evaluate().complete
 
 
+@pytest.mark.parametrize("s3_endpoint", ["moto"], indirect=True)  # SeaweedFS makes a bucket on its first write
 def test_a_missing_bucket_is_one_message(bucket):
     with pytest.raises(RollevalError, match=r"s3://no-such-bucket/x/format.json.*Check the bucket"):
         open_store("s3://no-such-bucket/x", create=True)

@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, get_session
 from huggingface_hub.errors import HfHubHTTPError
 
 from rolleval.benchmarks.base import Benchmark
@@ -27,8 +27,11 @@ def _owners_repos(benchmark: Benchmark) -> list[str] | None:
     if not benchmark.huggingface_owner:
         return None
     with explained("huggingface", benchmark, f"the subsets of {benchmark.name}"):
+        api = HfApi()
+        # The listing has no deadline and retries at length, so a blocked hub is found out first.
+        get_session().head(api.endpoint, timeout=_TIMEOUT_SECONDS)
         try:
-            repos = [dataset.id for dataset in HfApi().list_datasets(author=benchmark.huggingface_owner)]
+            repos = [dataset.id for dataset in api.list_datasets(author=benchmark.huggingface_owner)]
         except HfHubHTTPError as error:
             if error.response.status_code not in (403, 404, 405, 501):
                 raise
