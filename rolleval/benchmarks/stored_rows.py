@@ -25,7 +25,7 @@ class StoredRow(NamedTuple):
 def stored(row: Row) -> StoredRow:
     try:
         inputs = orjson.dumps(row.inputs, option=orjson.OPT_SORT_KEYS)
-        meta = orjson.dumps(row.meta)
+        meta = orjson.dumps(row.meta, option=orjson.OPT_SORT_KEYS)
         frame = orjson.dumps([row.instruction, row.target])
     except orjson.JSONEncodeError:
         raise BrokenRowError("the text has half of a UTF-16 surrogate pair, which is no character") from None

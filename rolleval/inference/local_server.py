@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from rolleval.config import RunConfig
+from rolleval.config import DEFAULT_MAX_TOKENS, RunConfig
 from rolleval.errors import InputError, install_hint
 from rolleval.inference.endpoint import Endpoint
 from rolleval.inference.stop import Stop
@@ -38,6 +38,12 @@ def local_endpoint(weights: Weights, config: RunConfig, stop: Stop) -> Iterator[
     model = weights.location if weights.in_folder else f"{weights.location}@{weights.revision}"
     with ChildServer() as server:
         log.info("Starting transformers serve for %s.", config.model)
+        if config.max_tokens >= DEFAULT_MAX_TOKENS:
+            log.warning(
+                "On a CPU, one rambling reply of %d tokens can take a quarter of an hour. "
+                "Unless the model reasons before it answers, add --max-tokens 32.",
+                config.max_tokens,
+            )
         program = [sys.executable, "-m", "transformers.cli.transformers", "serve", model]
         options = ["--host", HOST, "--port", str(server.port), "--dtype", config.dtype]
         server.start([*program, *options], {"HF_HUB_DISABLE_TELEMETRY": "1", **environment_without_keys()})

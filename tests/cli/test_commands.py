@@ -53,7 +53,7 @@ def test_sample_is_three_benchmarks_and_no_real_score(prefect, endpoint, cli):
         "sample_newreasoning": 6,
     }
     assert list(benchmarks["sample_arxivrollbench"]["groups"]["task"]) == ["c", "p", "s"]
-    assert list(benchmarks["sample_rubin"]["groups"]) == ["type", "year", "is_phrase_ending", "is_easy"]
+    assert list(benchmarks["sample_rubin"]["groups"]) == ["is_easy", "is_phrase_ending", "type", "year"]
 
 
 def test_a_terminal_gets_a_progress_bar(prefect, flags, endpoint):
