@@ -54,6 +54,8 @@ class ArxivRoll(Benchmark):
     def read_row(self, subset: str, raw: RawRow, position: int, prompts: Sequence[str]) -> Row:
         inputs = {name: required_text(raw, name) for name in self.required_fields(subset)}
         target = _letter_of(inputs.pop("label"))
+        if subset[-1] != "p":
+            inputs |= {letter: _tidy_order(inputs[letter]) for letter in LETTERS}
         return Row(position, None, inputs, LETTERS, target, {})
 
     def prompt(self, subset: str, row: Row) -> str:
@@ -71,6 +73,11 @@ class ArxivRoll(Benchmark):
             "task": task,
             "release_task": f"{release}_{task}",
         }
+
+
+def _tidy_order(option: str) -> str:
+    order = option.strip().upper()
+    return order if len(order) == 3 and set(order) == set("ABC") else option
 
 
 def _letter_of(label: str) -> str:

@@ -63,6 +63,7 @@ SAVED = {
     "lines in a .json": ("json", JSONL),
     "names": ("json", json.dumps(SHOUTED)),
     "labels": ("jsonl", JSONL.replace("Selection 1", " SELECTION  1 ").replace("Selection 2", "b")),
+    "orders": ("jsonl", JSONL.replace('"BAC"', '" bac "')),
     "other fields": ("json", json.dumps([row | {"id": {"n": 1}} for row in ROWS])),
     "commas": ("csv", table()),
     "semicolons": ("csv", table(delimiter=";")),
