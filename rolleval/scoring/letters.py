@@ -10,11 +10,11 @@ _LETTER = (
     rf"(?P<open>[(\[{{<{BOX} ]{{0,6}}){_NOUN}[(\[{BOX}]?"
     rf"(?P<letter>[^\W\d_])(?!\w|-\w|\.\w)(?P<close>[)\]}}>{SET_OFF}]{{0,6}})"
 )
-_JOINER = r"[,;/&+→]|->|\(?\b(?:and|or|maybe|possibly|perhaps|then|и|или|либо|возможно|а также)\b"
-_FIRST = re.compile(rf"[\s:=>•—–-]{{0,40}}{_LETTER}", re.I)
+_JOINER = r"[,;]\n|[,;/&+|→]|\(?\b(?:and|or|maybe|possibly|perhaps|then|и|или|либо|возможно|а также)\b"
+_FIRST = re.compile(rf"[\s:=>→•—–-]{{0,40}}{_LETTER}", re.I)
 _JOINED = re.compile(rf"(?P<joiner>(?: ?(?:{_JOINER})){{1,3}}){_LETTER}", re.I)
 _SPACED = re.compile(rf"(?P<joiner> (?:[—–-] )?){_LETTER}", re.I)
-_HEDGE = re.compile(r"or|maybe|possibly|perhaps|then|или|либо|возможно|→|->", re.I)
+_HEDGE = re.compile(r"or|maybe|possibly|perhaps|then|или|либо|возможно|→", re.I)
 
 _WORDS = set("AaIiАаВвИиКкОоСсУуЯябж")
 _NEXT_WORD = re.compile(r" (?!(?:and|or|и|или|[A-ZА-ЯЁ])\b)\w")
@@ -25,8 +25,12 @@ _AFTER_AN_ANSWER = re.compile(
 _LATIN_PROSE = re.compile(r" (?!(?:for|given|based|with|which|here|due|in|according|though|but)\b)[a-z]")
 _DENIAL = re.compile(r" (?:[—–-] )?(?:не\b|неверн|неправильн|is not\b|is wrong|is incorrect)", re.I)
 _TWO_INITIALS = re.compile(r"\. [А-ЯЁ]\. ?[А-ЯЁ][а-яё]")
-_LABEL_STYLE = re.compile(rf"{SET_OFF}?(\)|\.| \(| [—–-]) ?[^\s.]")
-_LABEL_LINE = re.compile(rf"[ >•—–-]*[(\[{BOX}]?([A-ZА-ЯЁ]){SET_OFF}?(?:[.):\]](?: |$)|[;,]? ?$| [—–-] | \()")
+_DOTTED_LIST = re.compile(r"[A-ZА-ЯЁ](?:\. [A-ZА-ЯЁ]){1,8}\.?$", re.M)
+_VERDICT = re.compile(r"[—–:.)-] (?:нет|неверн|не подходит|no\b|wrong|incorrect)", re.I)
+_LABEL_STYLE = re.compile(rf"{SET_OFF}?(\)|\.|:| \(| [—–-]) ?[^\s.]")
+_LABEL_LINE = re.compile(
+    rf"[ >•—–-]*(?i:{_NOUN})[(\[{BOX}]?([A-ZА-ЯЁ]){SET_OFF}?(?:[.):\]](?: |$)|[;,]? ?$| [—–-] | \()"
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ def read_letters(text: str) -> Letters | None:
     first = last = _FIRST.match(text)
     if not first or not last or _TWO_INITIALS.match(text, first.end()):
         return None
+    if dotted := _DOTTED_LIST.match(text, first.start("letter")):
+        return Letters(tuple(re.findall(r"\w", dotted[0])), dotted.end(), is_hedged=False)
     found, is_hedged = [first["letter"]], False
     while len(found) < 20 and (following := _following(text, last)):
         found.append(following["letter"])
@@ -57,6 +63,11 @@ def read_letters(text: str) -> Letters | None:
             found.append(label["letter"])
             is_hedged |= bool(_HEDGE.search(label["joiner"]))
     starts_a_line = first.start("open") == 0 or "\n" in text[: first.start("open")]
+    # Going through the options starts with the first one, and may give each several lines.
+    if style and starts_a_line and found == [first["letter"]] and found[0] in "AА":
+        below = text[line_end + 1 :]
+        if not _LABEL_LINE.match(below.partition("\n")[0]) and (others := labels_of_lines(below)):
+            return Letters((*found, *others), last.end(), is_hedged=True)
     if style or starts_a_line:
         labels, is_unclear = _labels_below(text[line_end + 1 :], past_gaps=starts_a_line and bool(style))
         found += labels
@@ -85,8 +96,17 @@ def _runs_on(text: str, letter: re.Match[str]) -> bool:
 
 
 def _is_prose(text: str, letter: re.Match[str]) -> bool:
-    if letter["close"] or not re.match(r" \w", text[letter.end() : letter.end() + 2]):
+    if not re.match(r" \w", text[letter.end() : letter.end() + 2]):
         return False
+    if letter["close"]:
+        # On a line of its own, `**A** introduces…` speaks of a piece, and `(a) shows…` of a figure.
+        opens_a_line = letter.start("open") == 0 or "\n" in text[: letter.start("open")]
+        is_doubtful = letter["close"] == SET_OFF or letter["letter"].islower()
+        return (
+            opens_a_line
+            and is_doubtful
+            and bool(re.match(r" (?!because|is (the )?correct)[a-z]", text[letter.end() :]))
+        )
     if _AFTER_AN_ANSWER.match(text, letter.end()):
         return False
     return letter["letter"] in _WORDS or bool(_LATIN_PROSE.match(text, letter.end()))
@@ -95,7 +115,8 @@ def _is_prose(text: str, letter: re.Match[str]) -> bool:
 def _labels_in_line(rest: str, style: str) -> list[re.Match[str]]:
     """The later labels in `А. 5 лет; Б. 6 лет`: written like the first, within one sentence."""
     sentence = re.split(r"(?<=\w\w)[.!?] ", rest, maxsplit=1)[0]
-    label = rf"(?<!\b[A-ZА-ЯЁ])(?P<joiner>[;,]| (?:и|или|and|or)) \(?(?P<letter>[A-ZА-ЯЁ]){SET_OFF}?"
+    bare = "|" if style == ")" else ""
+    label = rf"(?<!\b[A-ZА-ЯЁ])(?P<joiner>[;,]| (?:и|или|and|or){bare}) \(?(?P<letter>[A-ZА-ЯЁ]){SET_OFF}?"
     return list(re.finditer(label + re.escape(style) + r" ?\S", sentence))
 
 
@@ -105,7 +126,7 @@ def _labels_below(below: str, *, past_gaps: bool) -> tuple[list[str], bool]:
     for line in below.split("\n", 20)[:20]:
         if label := _LABEL_LINE.match(line):
             labels.append(label[1])
-            if after_gap:
+            if after_gap or _VERDICT.search(line):
                 return labels, True
         elif line.strip() or not past_gaps:
             break

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
@@ -14,28 +14,46 @@ _WINDOW = 1000
 _CACHED_CHARS = 200
 
 _SUBJECT = (
-    r"(?:answers?|ответы?|(?:correct|right|best|final) (?:option|choice|letter)s?"
-    r"|(?:правильны|верны|подходящи)[йе] варианты?(?: ответа)?)\b"
-    r"(?: to (?:the|this) question| на (?:этот )?вопрос| here)?"
+    r"(?:answers?|ответ(?:ы|ом)?|(?:correct|right|best|final) (?:option|choice|letter)s?"
+    r"|(?:правильны|верны|подходящи)[йем] вариант(?:ы|ом)?(?: ответа)?)\b"
+    r"(?: to (?:the|this) question| на (?:этот )?вопрос| на задачу| here)?"
 )
-_VERB = r"(?: (?:is|are|(?:would|should|must|will) be|это|будет|является)\b(?: (?:therefore|clearly|thus))?)"
+_VERB = (
+    r"(?: (?:is|are|(?:would|should|must|will) be|это|будет|является)\b"
+    r"(?: (?:therefore|clearly|thus|actually|(?:most )?likely))?)"
+)
 _MARKER = re.compile(
-    rf"\b{_SUBJECT}(?:(?P<colon>{_VERB}? ?:)|(?P<verb> ?[=—–-](?: это)?|{_VERB}))?"
-    r"|\b(?:I (?:would |will )?(?:choose|select|pick)|выбираю)\b"
-    rf"|(?P<box>(?={BOX}))"
-    rf"|(?<![^.!?\n] )(?<!\S)(?P<reversed>(?=(?:option |вариант )?\(?\w[){SET_OFF}]{{0,2}} "
+    rf"\b{_SUBJECT}(?:(?P<colon>{_VERB}? ?:)|(?P<verb> ?[=—–-](?: это)?|{_VERB})|(?P<heading>(?<=ответ)\.|(?= ?\n)))?"
+    r"|\b(?:I (?:would |will )?(?:choose|select|pick)|выбираю|(?:which is|corresponds to)(?= option))\b"
+    rf"|(?P<whole>(?={BOX})"
+    rf"|\bcorrect (?:order|sequence) is:?(?=\s{{1,4}}\(?[A-D]{SET_OFF}?\) [ABC]{{3}}\b)"
+    rf"|(?<![^.!?\n] )(?<!\S)(?=(?:option |вариант )?\(?\w[){SET_OFF}]{{0,2}} "
     r"is (?:the )?(?:correct|right|best)(?: answer| option| choice)?(?: because|[.!,\n]|$)))",
     re.I,
 )
-_LINE_LEAD = re.compile(
-    r"(?:^|\n)[ >({\[•-]*(?:(?:the|my|final|correct|итоговый|окончательный|правильный|верный|мой) )*\Z", re.I
+_OWN_WORDS = (
+    r"(?:(?:the|my|our|final|correct|right|only|best|most|likely|I think|I believe"
+    r"|(?:итогов|окончательн|финальн|правильн|верн|единственн)\w{2}|мой|наш) )*\Z"
+)
+_LINE_LEAD = re.compile(rf"(?:^|\n)[ >({{\[•-]*{_OWN_WORDS}", re.I)
+_CLAUSE_LEAD = re.compile(
+    r"(?:^|[\n.!?,;:({\[•>→—–-] ?|\b(?:so|thus|therefore|hence|and|but|actually|поэтому|значит|итак|следовательно) )"
+    + _OWN_WORDS,
+    re.I,
 )
 _SUPPOSITION = re.compile(
-    r"\b(?:if|whether|unless|suppose|wrong|incorrect|not|если|неверны[йе]|неправильны[йе]) (?:\w+ ){0,2}\Z", re.I
+    r"(?:\b(?:if|whether|unless|suppose|wrong|incorrect|not|dont|thought|than|second|tempting|other|like|example"
+    r"|если|чем|например)|\b(?:неверн|неправильн|интуитивн|остальн|друг)\w{2}) (?:\w+ ){0,2}\Z",
+    re.I,
+)
+_SECOND_THOUGHT = re.compile(
+    r"(?i:\b(?:wait|actually|стоп|на самом деле)\b[^\n]{0,40}?\b(?:its|it is|should be|must be|это)) "
+    r"(?:option )?\(?([A-ZА-ЯЁ])\b(?! ?\w|,)"
 )
 _NO_ANSWER = re.compile(r"\s*(?:none|neither|нет|ни один|никакой)\b", re.I)
 _NO_CONTENT = re.compile(r"\s*(?:$|[\[<]?(?:letter|буква)\b)", re.I)
 _SENTENCE_END = re.compile(r"[.!;)]| ?\n| ?$|,? (?:because|since|потому|так как)\b")
+_LINE_END = re.compile(r"\.? ?(?:\n|$)| [ABC]{3}\s*$")
 _LABEL_END = re.compile(r"[.:](?:\s|$)|!?\s*$| ?\n| [—–-] | \([^\W\d]| [ABC]{3}\b")
 
 
@@ -57,8 +75,8 @@ def _read(reply: str, is_cut: bool, offered: str, multiple: bool) -> Reading:
     if is_cut:
         letters = _whole_first_line(text, multiple)
     else:
-        statements = list(_statements(text))
-        letters = statements[-1] if statements else _opening_label(text)
+        statement = _last_statement(text)
+        letters = statement.letters if statement else _opening_label(text)
     if letters and (answer := _as_answer(letters, offered, multiple)):
         return Reading("answered", answer)
     return Reading("truncated" if is_cut else "unparsed")
@@ -67,23 +85,51 @@ def _read(reply: str, is_cut: bool, offered: str, multiple: bool) -> Reading:
 _read_cached = lru_cache(maxsize=4096)(_read)
 
 
-def _statements(text: str) -> Iterator[Letters | None]:
-    """Each explicit answer in turn: None for one that names no letter, which still overrules earlier ones."""
+@dataclass(frozen=True)
+class _Statement:
+    letters: Letters | None
+    """None for a statement that names no letter, which still overrules earlier ones."""
+    end: int
+    is_plain: bool
+    """Said outright, as in `So the answer is B`, and not in passing, as in `A common answer is B`."""
+
+
+def _last_statement(text: str) -> _Statement | None:
+    statements = list(_statements(text))
+    candidates = [statement for statement in statements if statement.is_plain] or statements
+    if not candidates:
+        return None
+    last = candidates[-1]
+    doubt = _SECOND_THOUGHT.search(text[last.end : last.end + _WINDOW])
+    return replace(last, letters=None) if doubt and last.letters and doubt[1] not in last.letters.found else last
+
+
+def _statements(text: str) -> Iterator[_Statement]:
     read_to = 0
     for marker in _MARKER.finditer(text):
-        if marker.start() < read_to or _SUPPOSITION.search(text[max(0, marker.start() - 60) : marker.start()]):
+        if marker.start() < read_to or _SUPPOSITION.search(_lead_of(text, marker)):
             continue
         content = text[marker.end() : marker.end() + _WINDOW]
+        is_plain = marker[0] in ("ANSWER:", "Ответ:") or text.startswith(BOX, marker.start())
+        is_plain = is_plain or bool(_CLAUSE_LEAD.search(_lead_of(text, marker)))
         letters = read_letters(content)
-        if letters and _is_asserted(marker, letters, content):
+        # After `Let me weigh each answer:`, the lines below are no answer unless they are only letters.
+        if letters and not is_plain and "\n" in content[: letters.end] and not _LINE_END.match(content, letters.end):
+            continue
+        if letters and _is_asserted(text, marker, letters, content):
             read_to = marker.end() + letters.end
             if len(letters.found) > 1:
                 read_to = _end_of_boxes(text, read_to)
-            yield letters
+            yield _Statement(letters, read_to, is_plain)
         elif ((marker["colon"] or marker["verb"]) and _NO_ANSWER.match(content)) or (
             marker["colon"] and _starts_its_line(text, marker) and not _NO_CONTENT.match(content)
         ):
-            yield None
+            yield _Statement(None, marker.end(), is_plain)
+
+
+def _lead_of(text: str, marker: re.Match[str]) -> str:
+    start = max(0, marker.start() - 60)
+    return ("…" if start else "") + text[start : marker.start()]
 
 
 def _end_of_boxes(text: str, position: int) -> int:
@@ -92,7 +138,7 @@ def _end_of_boxes(text: str, position: int) -> int:
     return position + (boxes.end() if boxes else 0)
 
 
-def _is_asserted(marker: re.Match[str], letters: Letters, content: str) -> bool:
+def _is_asserted(text: str, marker: re.Match[str], letters: Letters, content: str) -> bool:
     if content[letters.end : letters.end + 1] == "?":
         return False
     if marker["colon"]:
@@ -102,13 +148,13 @@ def _is_asserted(marker: re.Match[str], letters: Letters, content: str) -> bool:
         return letters.found[0].isupper() or letters.found[0] in "abcdабвгдеёжз"
     if not letters.found[0].isupper():
         return False
-    is_self_contained = marker["box"] is not None or marker["reversed"] is not None
+    is_heading = marker["heading"] is not None and _starts_its_line(text, marker)
+    is_self_contained = marker["whole"] is not None or is_heading
     return is_self_contained or bool(_SENTENCE_END.match(content, letters.end))
 
 
 def _starts_its_line(text: str, marker: re.Match[str]) -> bool:
-    start = max(0, marker.start() - 60)
-    return bool(_LINE_LEAD.search(("…" if start else "") + text[start : marker.start()]))
+    return bool(_LINE_LEAD.search(_lead_of(text, marker)))
 
 
 def _whole_first_line(text: str, multiple: bool) -> Letters | None:
@@ -119,7 +165,7 @@ def _whole_first_line(text: str, multiple: bool) -> Letters | None:
         return None
     content = line[marker.end() :]
     letters = read_letters(content)
-    if not letters or not _is_asserted(marker, letters, content):
+    if not letters or not _is_asserted(line, marker, letters, content):
         return None
     if not newline:
         # The cut fell inside this line, perhaps inside a list of letters.
@@ -127,7 +173,8 @@ def _whole_first_line(text: str, multiple: bool) -> Letters | None:
             rf"{SET_OFF}?(?:[.)\]!]|$)", content[len(content[: letters.end].rstrip(")]")) :]
         )
         return letters if is_whole else None
-    return list(_statements(line))[-1]
+    statement = _last_statement(line)
+    return statement.letters if statement else None
 
 
 def _opening_label(text: str) -> Letters | None:
