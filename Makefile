@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/rolleval run --model HuggingFaceTB/SmolLM2-135M-Instruct --datasets sample --max-tokens 32 --dtype float32
 
 test: .venv/.installed-dev .venv/.model
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -30,7 +30,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(INSTALL) --group dev
+	$(INSTALL) --editable '.[ray]' --group dev
 	@touch $@
 
 # The tests themselves talk to loopback only.

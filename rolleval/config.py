@@ -4,9 +4,11 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import parse_qsl, urlsplit, urlunsplit
 
+import orjson
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -25,6 +27,7 @@ DEFAULT_MAX_TOKENS = 8192
 
 Hub = Literal["huggingface", "modelscope"]
 Split = Literal["test", "shots"]
+Backend = Literal["auto", "vllm", "transformers"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 _RESERVED_FIELDS = {
@@ -33,6 +36,7 @@ _RESERVED_FIELDS = {
     "max_tokens": "use --max-tokens",
     "max_completion_tokens": "use --max-tokens",
     "messages": "the benchmark sets the messages",
+    "prompt": "the benchmark sets the prompt",
     "stream": "replies are read whole",
     "n": "one reply is scored for each row",
 }
@@ -78,8 +82,23 @@ def _base_url(url: str) -> str:
     host = parts.netloc.lower()
     if (parts.scheme, port) in (("http", 80), ("https", 443)):
         host = host.rpartition(":")[0]
-    path = parts.path.rstrip("/").removesuffix("/chat/completions")
+    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions")
     return urlunsplit((parts.scheme, host, path, parts.query, ""))
+
+
+@dataclass(frozen=True)
+class Part:
+    index: int
+    """From 1 to `count`."""
+    count: int
+
+
+def _part(text: str) -> str:
+    """Part 0 is part N, so that job arrays may count from 0 or from 1."""
+    match = re.fullmatch(r"(\d{1,6}) ?/ ?(\d{1,6})", text)
+    if not match or not int(match[2]) or int(match[1]) > int(match[2]):
+        raise ValueError("must be I/N, with I from 1 to N or from 0 to N-1")
+    return f"{int(match[1]) or int(match[2])}/{int(match[2])}"
 
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -124,9 +143,24 @@ class RunConfig(DataConfig):
     extra_body: dict[str, Any] = {}
     model_id: _Text | None = None
     fresh: bool = False
+    completions: bool = False
+    constrain: bool = False
+    backend: Backend = "auto"
     dtype: Dtype = "auto"
+    tensor_parallel: _Count = Field(default=1, ge=1, le=1024)
+    server_command: _Text | None = None
+    server_args: _Text | None = None
+    trust_remote_code: bool = False
     timeout: Annotated[_Number, Field(gt=0)] | None = None
     max_retries: _Count = Field(default=10, ge=0, le=1000)
+
+    # These two belong to one attempt, so a manifest does not keep them.
+    part: Annotated[_Text, AfterValidator(_part)] | None = Field(default=None, exclude=True)
+    ray: _Text | None = Field(default=None, exclude=True)
+
+    @property
+    def share(self) -> Part | None:
+        return Part(*map(int, self.part.split("/"))) if self.part else None
 
     @field_validator("limit", mode="before")
     @classmethod
@@ -148,7 +182,8 @@ class RunConfig(DataConfig):
     def _json_object(cls, body: Any) -> Any:
         try:
             parsed = json.loads(body) if isinstance(body, str) else body
-            parsed = json.loads(json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode())
+            parsed = json.loads(json.dumps(parsed, allow_nan=False))
+            orjson.dumps(parsed)  # the client's own encoder, which has limits on numbers, text and depth
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"is not valid JSON: {error}") from None
         if not isinstance(parsed, dict):

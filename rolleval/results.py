@@ -51,12 +51,35 @@ class Usage(Record):
     reasoning_tokens: int = 0
 
 
+class PartResult(Record):
+    """What one `--part` job says of its share."""
+
+    index: int
+    """From 1 to `count`."""
+    count: int
+    complete: bool
+
+
+class MissingRows(Record):
+    benchmark: str
+    subset: str
+    rows: int
+    ranges: list[tuple[int, int]]
+    """First and last 0-based places in the subset."""
+    parts: list[int]
+    """Whose share they are, at the number of parts that was used last."""
+
+
 class RunResult(Record):
     run_id: str
     model: str
     complete: bool
     """False while any row has the status `failed`."""
     benchmarks: dict[str, BenchmarkResult]
+    constrained: bool = False
+    """Replies were limited to each row's valid answers, so the scores do not compare with free ones."""
+    completions: bool = False
+    """The prompts went to `/completions`, without a chat template."""
     reused: int = 0
     """Rows whose answer was in the store when the last attempt began."""
     reused_oldest: datetime | None = None
@@ -75,6 +98,10 @@ class RunResult(Record):
     stopped: str | None = None
     """Why the last attempt ended early, if it did."""
     resume_command: str | None = None
+    part: PartResult | None = None
+    """Set for a `--part` job, which scores nothing."""
+    missing: list[MissingRows] = []
+    """Set by a `merge` that finds rows without an answer."""
     store: str
     scoring_id: str | None = None
     """None for a run that was killed, or is still running, and so has no scores yet."""

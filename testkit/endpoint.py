@@ -29,11 +29,15 @@ class Call:
 
     @property
     def prompt(self) -> str:
-        return str(self.body["messages"][-1]["content"])
+        return _prompt_of(self.body)
 
 
 Behaviour = Callable[[Call], web.StreamResponse | None]
 """Returns a response to send instead of the usual reply, or None."""
+
+
+def _prompt_of(body: dict[str, Any]) -> str:
+    return str(body["messages"][-1]["content"] if "messages" in body else body["prompt"])
 
 
 def letter_for(prompt: str) -> str:
@@ -97,6 +101,7 @@ class StandIn(LoopbackService):
         self.most_at_once = 0
         self._at_once = 0
         self.app.router.add_post("/v1/chat/completions", self._chat)
+        self.app.router.add_post("/v1/completions", self._chat)
 
     @property
     def url(self) -> str:
@@ -108,7 +113,7 @@ class StandIn(LoopbackService):
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         body = orjson.loads(await request.read())
-        prompt = body["messages"][-1]["content"]
+        prompt = _prompt_of(body)
         self.asked[hash(prompt)] += 1
         if self.behaviour:
             response = self.behaviour(Call(body, request.headers, self.asked[hash(prompt)], request))
@@ -123,7 +128,10 @@ class StandIn(LoopbackService):
             self._at_once -= 1
         self.reply_times.append(time.time())
         letter = letter_for(prompt)
-        return completion(f"ANSWER: {letter}" if letter.isascii() else f"Ответ: {letter}", prompt=prompt)
+        reply = f"ANSWER: {letter}" if letter.isascii() else f"Ответ: {letter}"
+        if request.path == "/v1/completions":
+            return web.json_response({"choices": [{"index": 0, "text": reply, "finish_reason": "stop"}]})
+        return completion(reply, prompt=prompt)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,10 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_XET": "1",
     "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_USAGE_STATS_ENABLED": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ACCESS_KEY_ID": "testkit-access-key",
     "AWS_SECRET_ACCESS_KEY": "testkit-secret-key",
@@ -20,8 +24,12 @@ QUIET = {
     "MODELSCOPE_ENDPOINT": "http://127.0.0.1:9",
 }
 
+VLLM_ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+"""A GPU build ignores these."""
+
 _PERSONAL = re.compile(
-    r"(OPENAI|ROLLEVAL|PREFECT|AWS|FSSPEC|MODELSCOPE)_\w+|HF_TOKEN|(https?|all)_proxy|FORCE_COLOR", re.I
+    r"(OPENAI|ROLLEVAL|PREFECT|AWS|FSSPEC|MODELSCOPE|RAY|SLURM|SBATCH)_\w+|HF_TOKEN|(https?|all)_proxy|FORCE_COLOR",
+    re.I,
 )
 
 

@@ -50,7 +50,7 @@ def prefect_server() -> Iterator[str]:
     with ChildServer() as server:
         command = [sys.executable, "-m", "prefect", "server", "start", "--host", HOST, "--port", str(server.port)]
         server.start(command, {**os.environ, "PREFECT_HOME": str(server.scratch), "PREFECT_UI_ENABLED": "false"})
-        _wait_for(server, lambda: server.answers("/api/health"))
+        wait_for(server, lambda: server.answers("/api/health"))
         yield f"http://{HOST}:{server.port}/api"
 
 
@@ -66,11 +66,11 @@ def _with_bucket(server: ChildServer) -> str:
             return True
         return False
 
-    _wait_for(server, takes_writes)
+    wait_for(server, takes_writes)
     return url
 
 
-def _wait_for(server: ChildServer, is_ready: Callable[[], bool]) -> None:
+def wait_for(server: ChildServer, is_ready: Callable[[], bool]) -> None:
     deadline = time.monotonic() + _STARTUP_SECONDS
     while not is_ready():
         if server.has_exited or time.monotonic() > deadline:

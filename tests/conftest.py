@@ -1,11 +1,16 @@
 import json
 import logging
 import os
+import shlex
 import shutil
 import signal
+import sys
 import tempfile
 import uuid
+from importlib.util import find_spec
+from pathlib import Path
 from subprocess import CompletedProcess
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -14,8 +19,9 @@ from hypothesis import settings
 import rolleval
 from testkit import environment, servers
 from testkit.endpoint import StandIn
+from testkit.model import SMALL_MODEL
 from testkit.rows import write_rows
-from tests.support import FULL, missing_program
+from tests.support import FULL, ROOT, missing_program, read_jsonl
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
@@ -118,3 +124,34 @@ def cli(capfdbinary):
     yield cli
     log.handlers, log.propagate = [], True
     signal.signal(signal.SIGTERM, on_sigterm)
+
+
+@pytest.fixture
+def snapshot():
+    from huggingface_hub import try_to_load_from_cache
+
+    weights = try_to_load_from_cache(SMALL_MODEL, "model.safetensors")
+    if not find_spec("transformers") or not isinstance(weights, str):
+        missing_program("The extra `cpu` with the small model (python -m testkit.model)")
+    return Path(weights).parent
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text('{"max_position_embeddings": 131072}')
+    (tmp_path / "model" / "model.safetensors").write_text("one")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def vllm(folder, tmp_path, monkeypatch):
+    """The settings for a local model behind the stand-in for vLLM, and a record of its starts."""
+    starts = tmp_path / "starts.jsonl"
+    starts.touch()
+    monkeypatch.setenv("STAND_IN_STARTS", str(starts))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    command = shlex.join([sys.executable, "-m", "testkit.vllm_stand_in"])
+    return SimpleNamespace(
+        settings={"model": folder, "api_url": None, "server_command": command}, starts=lambda: read_jsonl(starts)
+    )

@@ -5,8 +5,10 @@ The thread also keeps Prefect away from a notebook's event loop and from the pro
 
 import contextvars
 import logging
+import math
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ from typing import Any
 
 from rolleval.config import RunConfig
 from rolleval.pipeline.attempt import Attempt, Progress
+from rolleval.pipeline.parts import shared_run
 from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run
 from rolleval.results import RunResult
 from rolleval.store import runs
@@ -25,6 +28,8 @@ from rolleval.text import counted
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+_PREFECT_PATIENCE_SECONDS = 30
+_URGENT_SECONDS = 5
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -35,6 +40,9 @@ class Execution:
         self._attempt = attempt
         self._known = known
         self._signals: list[int] = []
+        self._deadline = math.inf
+        self.is_abandoned = False
+        """Its threads are still busy, and would hold up the interpreter's exit."""
 
     @property
     def caught_signal(self) -> int | None:
@@ -50,6 +58,11 @@ class Execution:
             try:
                 while not wait([outcome], _TICK_SECONDS).done:
                     self._heed_signals()
+                    if self._has_waited_enough():
+                        self.is_abandoned = True
+                        return self._attempt.result or runs.unscored_result(
+                            self._store, self._manifest, self._attempt.stop.reason
+                        )
                     show(self._attempt.progress)
             except BaseException as error:
                 # A closed terminal or pipe must not cost the answers that have arrived.
@@ -57,6 +70,15 @@ class Execution:
                 wait([outcome])
                 raise
         return outcome.result()
+
+    def _has_waited_enough(self) -> bool:
+        """Prefect retries a lost API for minutes, which neither a finished run nor an impatient user waits for."""
+        now = time.monotonic()
+        if self._attempt.result:
+            self._deadline = min(self._deadline, now + _PREFECT_PATIENCE_SECONDS)
+        if self._attempt.stop.is_urgent:
+            self._deadline = min(self._deadline, now + _URGENT_SECONDS)
+        return now > self._deadline
 
     def _work(self, outcome: Future[RunResult]) -> None:
         try:
@@ -91,8 +113,11 @@ class Execution:
 
 
 def started(config: RunConfig) -> Execution:
-    attempt = Attempt(config)
+    began = time.monotonic()
     store, manifest = draft_run(config)
+    if config.part:
+        manifest = shared_run(store, manifest, config)
+    attempt = Attempt(config.model_copy(update={"backend": manifest.config["backend"]}), started=began)
     record_run(store, manifest)
     log.info("Run %s: %s on %s.", manifest.run_id, config.model, counted(manifest.rows, "row"))
     return Execution(store, manifest, attempt)

@@ -36,6 +36,7 @@ class ArxivRoll(Benchmark):
     metrics = ("acc",)
     splits = ("train",)
     has_subsets = True
+    answer_marker = "ANSWER:"
     layout = "files named after their subset, such as 2024b_cs_s.jsonl, or a hub download of this dataset"
 
     @property

@@ -3,12 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import combinations
 from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 Message = dict[str, str]
 RawRow = Mapping[str, Any]
 """A row as a file holds it, with its field names folded by `fields.fold`."""
+
+
+def prompt_bytes(messages: Sequence[Message]) -> int:
+    return sum(len(message["content"].encode()) for message in messages)
 
 
 class BrokenRowError(ValueError):
@@ -43,6 +49,7 @@ class Benchmark(ABC):
     metrics: ClassVar[tuple[str, ...]]
     splits: ClassVar[tuple[str, ...]]
     has_subsets: ClassVar[bool]
+    answer_marker: ClassVar[str]
     layout: ClassVar[str]
     """Tells a user what `--data` expects."""
 
@@ -88,6 +95,10 @@ class Benchmark(ABC):
     def messages(self, subset: str, row: Row) -> list[Message]:
         return [{"role": "user", "content": self.prompt(subset, row)}]
 
+    def valid_replies(self, letters: str) -> tuple[str, ...]:
+        """Every answer that a row with these options can have, in the form that its prompt asks for."""
+        return _valid_replies(self.answer_marker, letters, len(letters) if self.multiple_answers else 1)
+
     def prompt_kind(self, subset: str) -> str:
         """Subsets of one kind lay their prompts out alike."""
         return self.name
@@ -95,3 +106,8 @@ class Benchmark(ABC):
     @abstractmethod
     def groups(self, subset: str, row: Row) -> dict[str, str]:
         """The row's value in each dimension that results are broken down by."""
+
+
+@cache
+def _valid_replies(marker: str, letters: str, most: int) -> tuple[str, ...]:
+    return tuple(f"{marker} {'; '.join(some)}" for size in range(1, most + 1) for some in combinations(letters, size))

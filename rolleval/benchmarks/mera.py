@@ -27,6 +27,7 @@ class Mera(Benchmark):
     metrics = ("acc", "exact_match")
     splits = ("test", "shots")
     has_subsets = False
+    answer_marker = "Ответ:"
     layout = "MERA's test.json and shots.json, or a hub download of this dataset"
 
     @property

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Parameter
 
 import rolleval
-from rolleval.cli import data_commands, result_commands, run_commands
+from rolleval.cli import cluster_commands, data_commands, result_commands, run_commands
 from rolleval.cli.output import BAD_INPUT, INCOMPLETE, notices
 from rolleval.errors import RollevalError
 from rolleval.report.terminal import NoticeHandler, say
@@ -26,6 +26,7 @@ app = App(
 _COMMANDS: tuple[Callable[..., int | None], ...] = (
     run_commands.run,
     run_commands.resume,
+    cluster_commands.merge,
     result_commands.runs,
     result_commands.show,
     result_commands.export,
@@ -34,6 +35,9 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
 )
 for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)
+submit = App(name="submit", help="Hand a run to a cluster's scheduler.", sort_key=len(_COMMANDS))
+submit.command(cluster_commands.slurm)
+app.command(submit)
 
 
 def execute(arguments: list[str]) -> int:
@@ -46,12 +50,12 @@ def execute(arguments: list[str]) -> int:
         say(notices, f"rolleval: {error}", "red")
         return BAD_INPUT
     except KeyboardInterrupt:
-        say(notices, "rolleval: interrupted before anything was asked. Run the same command again.", "yellow")
+        say(notices, "rolleval: interrupted. Run the same command again to go on.", "yellow")
         return INCOMPLETE
     except BrokenPipeError:
         # The reader has what it wanted, as with `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return 128 + signal.SIGPIPE
 
 
 def _set_up_process() -> None:

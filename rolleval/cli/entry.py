@@ -21,8 +21,8 @@ def main() -> None:
 
 
 def without_key(arguments: list[str]) -> tuple[list[str], str | None]:
-    """Only `run` and `resume` take a key; elsewhere the flag is left for the parser to refuse."""
-    if not arguments or arguments[0] not in ("run", "resume"):
+    """Commands that take no key leave the flag for the parser to refuse."""
+    if not arguments or arguments[0] not in ("run", "resume", "submit"):
         return arguments, None
     kept, key = [], None
     remaining = list(arguments)

@@ -1,21 +1,24 @@
 """The flags, by what they govern. None stands for "not given", so that a config file can supply it."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from rolleval.config import DEFAULT_MAX_TOKENS, Dtype, Hub, Split
+from rolleval.config import DEFAULT_MAX_TOKENS, Backend, Dtype, Hub, Split
 from rolleval.errors import InputError
 
-_MODEL, _ROWS, _GENERATION, _REQUESTS = (
-    Group(name, sort_key=place) for place, name in enumerate(("Model", "Rows", "Generation", "Requests"))
+_MODEL, _LOCAL, _ROWS, _GENERATION, _REQUESTS, _SPREAD = (
+    Group(name, sort_key=place)
+    for place, name in enumerate(("Model", "Local model", "Rows", "Generation", "Requests", "More than one machine"))
 )
 
 StoreFlag = Annotated[
     str | None, Parameter(help="A folder or s3://bucket/prefix. Default: ROLLEVAL_STORE, else ./rolleval-store.")
 ]
 JsonFlag = Annotated[bool, Parameter(help="Print only JSON on standard output.")]
+ConfigFlag = Annotated[Path | None, Parameter(help="A TOML file with these flags' names as keys.")]
 RunArgument = Annotated[str, Parameter(help="A run's id, the start of one, or latest.")]
 Words = Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)]
 
@@ -29,8 +32,23 @@ class ModelFlags:
     """An OpenAI-compatible base URL, such as https://api.openai.com/v1."""
     model_id: str | None = None
     """State the model's identity: runs with the same id share answers, whatever their name and URL."""
+
+
+@Parameter(name="*", group=_LOCAL)
+@dataclass(kw_only=True)
+class LocalFlags:
+    backend: Backend | None = None
+    """Default: auto, which takes vLLM where it is installed and a GPU is visible."""
     dtype: Dtype | None = None
-    """A local model's number format. Default: auto, the weights' own."""
+    """The number format. Default: auto, the weights' own."""
+    tensor_parallel: int | None = None
+    """GPUs for each replica; the visible GPUs are filled with replicas. Default: 1."""
+    server_command: str | None = None
+    """A vLLM in another environment, such as /opt/vllm/bin/vllm."""
+    server_args: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    """Further arguments for the server, as one quoted string."""
+    trust_remote_code: bool | None = None
+    """Let the model's repository run its own code."""
 
 
 @Parameter(name="*", group=_ROWS)
@@ -65,6 +83,10 @@ class GenerationFlags:
     ] = None
     extra_body: str | None = None
     """A JSON object of further request fields, such as '{"reasoning_effort": "low"}'."""
+    completions: bool | None = None
+    """Ask /completions, for a base model that has no chat template."""
+    constrain: bool | None = None
+    """Limit each reply to the row's valid answers, through vLLM's structured outputs."""
     fresh: bool | None = None
     """Ask anew, because the model has changed. Later runs go on from the new answers; old runs stay."""
 
@@ -75,11 +97,40 @@ class RequestFlags:
     api_key: str | None = None
     """Default: OPENAI_API_KEY."""
     concurrency: int | None = None
-    """Requests at a time. Default: 32 for an API, 2 for a local model."""
+    """Requests at a time. Default: 32 for an API, 512 for each vLLM replica."""
     timeout: float | None = None
     """Seconds that one request may take. Default: 600 for an API."""
     max_retries: int | None = None
     """Retries before a row counts as failed. Default: 10."""
+
+
+@Parameter(name="*", group=_SPREAD)
+@dataclass(kw_only=True)
+class SpreadFlags:
+    part: str | None = None
+    """I/N: ask only one of N disjoint shares, as in a job array. `rolleval merge` then scores the run."""
+    ray: str | None = None
+    """Spread the run over a Ray cluster: local, auto, or a head's HOST:PORT."""
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class RunFlags:
+    """All that defines a run, wherever it is carried out."""
+
+    model: ModelFlags | None = None
+    local: LocalFlags | None = None
+    selection: SelectionFlags | None = None
+    sources: SourceFlags | None = None
+    generation: GenerationFlags | None = None
+    requests: RequestFlags | None = None
+    store: StoreFlag = None
+
+
+def given_for_run(flags: RunFlags | None) -> dict[str, Any]:
+    flags = flags or RunFlags()
+    values = given(flags.model, flags.local, flags.selection, flags.sources, flags.generation, flags.requests)
+    return values if flags.store is None else {**values, "store": flags.store}
 
 
 def given(*flag_sets: Any) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def present(result: RunResult, *, as_json: bool) -> int:
             say(notices, f"Warning: {warning}", "yellow")
     else:
         print_result(results, result)
-    if result.complete:
+    if (result.part or result).complete:
         return COMPLETE
     sys.stdout.flush()
     say(notices, incomplete_notice(result), "bold yellow")

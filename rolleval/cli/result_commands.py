@@ -92,6 +92,7 @@ def _entry(store: Store, run_id: str) -> dict[str, Any] | None:
         "created_at": manifest.created_at.isoformat(),
         "model": manifest.model.name,
         "datasets": manifest.config["datasets"],
+        "constrained": manifest.settings.constrain,
         "rows": manifest.rows,
         "complete": result.complete,
         "status": "complete" if result.complete else "incomplete",
@@ -105,7 +106,7 @@ def _scores(entry: dict[str, Any]) -> str:
 
     # An incomplete run's missing rows count as wrong, which a bare figure would not say.
     lines = [f"{name} {score(metrics)}" for name, metrics in entry["metrics"].items() if entry["complete"]]
-    return "\n".join(lines or entry["datasets"])
+    return "\n".join([*(lines or entry["datasets"]), *(["(constrained)"] if entry["constrained"] else [])])
 
 
 @contextmanager

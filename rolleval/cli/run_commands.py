@@ -1,14 +1,14 @@
 """`run` and `resume`. The pipeline is imported inside them, to keep `--help` quick."""
 
 import os
-from pathlib import Path
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 from rolleval.cli import config_file, options, output
 from rolleval.cli.entry import KEY_VARIABLE
-from rolleval.cli.options import JsonFlag, RunArgument, StoreFlag
+from rolleval.cli.options import ConfigFlag, JsonFlag, RunArgument, StoreFlag
 from rolleval.config import default_store
 from rolleval.report.tables import print_preview
 
@@ -18,13 +18,9 @@ if TYPE_CHECKING:
 
 def run(
     *,
-    model: options.ModelFlags | None = None,
-    selection: options.SelectionFlags | None = None,
-    sources: options.SourceFlags | None = None,
-    generation: options.GenerationFlags | None = None,
-    requests: options.RequestFlags | None = None,
-    store: StoreFlag = None,
-    config: Annotated[Path | None, Parameter(help="A TOML file with these flags' names as keys.")] = None,
+    flags: options.RunFlags | None = None,
+    spread: options.SpreadFlags | None = None,
+    config: ConfigFlag = None,
     dry_run: Annotated[bool, Parameter(help="Show rows, cached answers, tokens and prompts; ask nothing.")] = False,
     json: JsonFlag = False,
 ) -> int:
@@ -32,8 +28,9 @@ def run(
 
     Exit status: 0 complete, 1 incomplete, 2 bad input.
     """
-    flags = options.given(model, selection, sources, generation, requests) | _hidden_key()
-    run_config, switches = config_file.merged(config, flags if store is None else {**flags, "store": store})
+    run_config, switches = config_file.merged(
+        config, options.given_for_run(flags) | options.given(spread) | hidden_key()
+    )
     as_json = json or "json" in switches
 
     from rolleval.api.execution import started
@@ -41,7 +38,7 @@ def run(
     from rolleval.pipeline.preview import preview
 
     if not (dry_run or "dry_run" in switches):
-        return _finish(started(run_config), as_json)
+        return finish(started(run_config), as_json)
     planned = preview(*draft_run(run_config))
     if as_json:
         output.print_json(planned.model_dump(mode="json"))
@@ -55,6 +52,7 @@ def resume(
     /,
     *,
     requests: options.RequestFlags | None = None,
+    spread: options.SpreadFlags | None = None,
     api_url: Annotated[str | None, Parameter(help="A new address, for a run started with --model-id.")] = None,
     store: StoreFlag = None,
     json: JsonFlag = False,
@@ -62,19 +60,23 @@ def resume(
     """Go on with an incomplete run, on the rows and with the settings that it began with."""
     from rolleval.api.execution import resumed
 
-    changes = options.given(requests) | _hidden_key() | ({"api_url": api_url} if api_url else {})
-    return _finish(resumed(store or default_store(), run, changes), json)
+    changes = options.given(requests, spread) | hidden_key() | ({"api_url": api_url} if api_url else {})
+    return finish(resumed(store or default_store(), run, changes), json)
 
 
-def _hidden_key() -> dict[str, Any]:
+def hidden_key() -> dict[str, Any]:
     """`--api-key`, which the entry point has moved out of the arguments."""
     key = os.environ.pop(KEY_VARIABLE, None)
     return {} if key is None else {"api_key": key}
 
 
-def _finish(execution: "Execution", as_json: bool) -> int:
+def finish(execution: "Execution", as_json: bool) -> int:
     from rolleval.report.progress import progress_display
 
     with progress_display(output.notices) as show:
         result = execution.finish(show)
-    return output.present(result, as_json=as_json)
+    status = output.present(result, as_json=as_json)
+    if execution.is_abandoned:
+        sys.stdout.flush()
+        os._exit(status)
+    return status

@@ -9,10 +9,12 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.utilities.annotations import opaque
 
 from rolleval.errors import InputError, RollevalError, StoreError
+from rolleval.flows.ray_cluster import ray_cluster
 from rolleval.inference.stop import Stop
 from rolleval.pipeline.advice import reuse_notice
 from rolleval.pipeline.asking import MAX_OPEN_JOBS, open_asker
 from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.parts import begin_part, end_part, what_is_missing
 from rolleval.pipeline.plan import Plan
 from rolleval.pipeline.prepare import config_to_resume
 from rolleval.pipeline.shards import shards_by_shelf
@@ -41,45 +43,69 @@ class IncompleteRunError(RollevalError):
 )
 def evaluate(store: str, run_id: str, model: str) -> RunResult:
     """Bring a recorded run to its scores, asking only what the store lacks. `model` only names the flow run."""
-    launched = CURRENT.get(None)
-    with entered(launched or _context_from_store(store, run_id)) as run:
+    # Ray pickles this function with the globals that it names, so it must not name CURRENT itself.
+    with entered(_context_for(store, run_id)) as run:
         try:
             result = _evaluate(run)
         except StoreError as error:
             result = runs.unscored_result(run.store, run.manifest, stopped=f"{error}.")
+    run.attempt.result = result
     for warning in result.warnings:
         get_run_logger().warning("%s", warning)
-    if not result.complete:
+    if not (result.part or result).complete:
         raise IncompleteRunError(result)
     return result
 
 
-def _context_from_store(location: str, run_id: str) -> RunContext:
-    """For a flow run that Prefect starts itself. Its key comes from the environment."""
+def _context_for(location: str, run_id: str) -> RunContext:
+    """A flow run that Prefect starts itself has no launcher, and takes its key from the environment."""
+    if launched := CURRENT.get(None):
+        return launched
     store = open_store(location)
     manifest = runs.find_run(store, run_id)
     return RunContext(store, manifest, Attempt(config_to_resume(manifest, {})))
 
 
 def _evaluate(run: RunContext) -> RunResult:
-    stop, progress = run.attempt.stop, run.attempt.progress
-    progress.phase = "planning"
-    plan = plan_run()
+    stop, part = run.attempt.stop, run.attempt.config.share
+    run.attempt.progress.phase = "planning"
+    plan: Plan = plan_run()
     if stop.is_set:
         return runs.unscored_result(run.store, run.manifest, stop.reason)
+    if run.attempt.only_merges:
+        return what_is_missing(run.store, run.manifest, plan) if plan.jobs else _score(run, plan)
     if notice := reuse_notice(run.manifest, plan):
         log.warning("%s", notice)
-    if plan.jobs:
+    if part:
+        share = begin_part(run.store, run.manifest, plan, run.attempt, part)
+        _ask(run, share)
+        return end_part(run.store, run.manifest, share, run.attempt, part)
+    _ask(run, plan)
+    return _score(run, plan)
+
+
+def _ask(run: RunContext, plan: Plan) -> None:
+    if plan.jobs and (address := run.attempt.config.ray):
+        run.attempt.progress.phase = "joining"
+        with ray_cluster(address):
+            # Ray is an extra, and reads some settings when it is imported.
+            from rolleval.flows.ray_fan_out import fan_out_on_ray
+
+            fan_out_on_ray(run, plan)
+    elif plan.jobs:
         _fan_out(run, plan)
-    if stop.is_bad_input:
-        raise InputError(stop.reason)
-    progress.phase = "scoring"
+    if run.attempt.stop.is_bad_input:
+        raise InputError(run.attempt.stop.reason)
+
+
+def _score(run: RunContext, plan: Plan) -> RunResult:
+    run.attempt.progress.phase = "scoring"
     if plan.copies:
         share_answers(_as_is(plan))
     scoring_id, findings = unique_name(), []
     for shards in shards_by_shelf(run.manifest).values():
-        if stop.is_urgent:
-            return runs.unscored_result(run.store, run.manifest, stop.reason)
+        if run.attempt.stop.is_urgent:
+            return runs.unscored_result(run.store, run.manifest, run.attempt.stop.reason)
         findings.append(score_subset(scoring_id, _as_is(shards)))
     result: RunResult = merge_scores(scoring_id, _as_is(findings), _as_is(plan))
     return result

@@ -14,6 +14,7 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_curre
 from rolleval.errors import InputError
 from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.inference.stop import Stop
+from rolleval.processes.environment import changed_environment
 from rolleval.processes.server import HOST, ChildServer
 from rolleval.text import excerpt
 
@@ -32,7 +33,9 @@ def prefect_api(stop: Stop, meanwhile: Callable[[], object]) -> Iterator[None]:
             server.start()
             meanwhile()
             server.wait_until_ready(stop)
-            stack.enter_context(_loopback_without_proxy())
+            # A proxy cannot reach our loopback.
+            direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+            stack.enter_context(changed_environment({"no_proxy": f"{direct},{HOST}" if direct else HOST}))
             stack.enter_context(
                 temporary_settings({PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.auth_string})
             )
@@ -59,27 +62,16 @@ def _check_reachable(url: str) -> None:
 
 
 @contextmanager
-def _loopback_without_proxy() -> Iterator[None]:
-    """Prefect's clients take proxies from the environment only, and a proxy cannot reach our loopback."""
-    before = os.environ.get("no_proxy")
-    os.environ["no_proxy"] = ",".join(filter(None, [before or os.environ.get("NO_PROXY"), HOST]))
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop("no_proxy", None)
-        else:
-            os.environ["no_proxy"] = before
-
-
-@contextmanager
 def _quiet_console() -> Iterator[None]:
     """Prefect's log still goes to its UI. Errors reach the user once, from the caller."""
 
     def is_not_prefects(record: logging.LogRecord) -> bool:
         return not record.name.startswith("prefect")
 
-    consoles = [handler for handler in logging.getLogger().handlers if isinstance(handler, PrefectConsoleHandler)]
+    consoles: list[logging.Handler] = [
+        handler for handler in logging.getLogger().handlers if isinstance(handler, PrefectConsoleHandler)
+    ]
+    consoles += logging.getLogger("prefect._internal").handlers
     for console in consoles:
         console.addFilter(is_not_prefects)
     try:

@@ -1,4 +1,4 @@
-"""One chat request through the `openai` package. Retries are the pump's business."""
+"""One request through the `openai` package. Retries are the pump's business."""
 
 import asyncio
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ class ChatClient:
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
         self._endpoint = endpoint
         self._dialect = Dialect(settings)
+        self._route = "/chat/completions" if endpoint.is_chat else "/completions"
         url = urlsplit(endpoint.base_url)
         self._sdk = openai.AsyncOpenAI(
             base_url=url._replace(query="").geturl(),
@@ -46,36 +47,42 @@ class ChatClient:
     async def close(self) -> None:
         await self._sdk.close()
 
-    async def ask(self, messages: Sequence[Message]) -> tuple[Completion | Fault, dict[str, Any]]:
+    async def ask(
+        self, messages: Sequence[Message], choices: Sequence[str]
+    ) -> tuple[Completion | Fault, dict[str, Any]]:
         """The outcome, and the settings that were really sent."""
         prompt_chars = sum(len(message["content"]) for message in messages)
+        constraint = {"structured_outputs": {"choice": choices}} if choices else {}
+        if self._endpoint.is_chat:
+            question: dict[str, Any] = {"messages": messages}
+        else:
+            # Left out, this route's limit would be 16 tokens; null means what is left of the context.
+            question = {"prompt": "\n\n".join(message["content"] for message in messages), "max_tokens": None}
         while True:
-            sent = self._dialect.settings_for(prompt_chars)
-            outcome = await self._post({"model": self._endpoint.model, "messages": messages, **sent})
+            settings = self._dialect.settings_for(prompt_chars)
+            sent = settings | constraint
+            outcome = await self._post({"model": self._endpoint.model, **question, **sent})
             if isinstance(outcome, Completion):
                 return outcome, sent
-            is_refusal = outcome.cause in (Cause.ROW, Cause.REQUEST)
-            if not (is_refusal and self._dialect.adapt(outcome.message, sent, prompt_chars)):
+            if not (outcome.is_refusal and self._dialect.adapt(outcome.message, settings, prompt_chars)):
                 return replace(outcome, message=self._without_key(outcome.message)), sent
 
     async def _post(self, body: dict[str, Any]) -> Completion | Fault:
         # The raw call skips the SDK's response models, which are slow and hide what gateways really send.
         try:
             async with asyncio.timeout(self._endpoint.timeout) as deadline:
-                response = await self._sdk.post(
-                    "/chat/completions", cast_to=httpx2.Response, content=orjson.dumps(body)
-                )
+                response = await self._sdk.post(self._route, cast_to=httpx2.Response, content=orjson.dumps(body))
         except openai.APIStatusError as error:
             response = error.response
         except (openai.APIError, httpx2.HTTPError, aiohttp.ClientError, OSError) as error:
             if deadline.expired():
                 return Fault(Cause.TIMEOUT, f"no reply within {self._endpoint.timeout:g} s (--timeout)")
             return _connection_fault(error)
-        content = response.content
-        if response.status_code != 200 and (key := self._secret):
-            # Before the message is shortened, which could leave part of the key behind.
-            content = content.replace(key.encode(), b"[key]")
-        return interpret(response.status_code, response.headers, content)
+        outcome = interpret(response.status_code, response.headers, response.content)
+        if isinstance(outcome, Fault) and (key := self._secret):
+            # Read again without the key, since shortening the message could leave a part of it behind.
+            return interpret(response.status_code, response.headers, response.content.replace(key.encode(), b"[key]"))
+        return outcome
 
     @property
     def _secret(self) -> str | None:

@@ -6,14 +6,18 @@ from typing import Any
 
 from rolleval.store.manifest import Settings
 
-_LENGTH_FIELD = re.compile(r"max_(completion_|new_|output_)?tokens|in the (completion|output)|output tokens", re.I)
+_LENGTH_FIELD = re.compile(
+    r"max_(completion_|new_|output_)?tokens|(in|for) the (completion|output)|output tokens", re.I
+)
 _UNSUPPORTED = re.compile(r"unsupported|not support|not allowed|only the default|deprecated|unrecognized", re.I)
 _CONTEXT = re.compile(
     r"(?:context (?:length|window|limit)(?: is| of)?(?: only)?|max_model_len=(?:max_total_tokens=)?"
     r"|max_new_tokens`? must be <=) ?\(?(\d+)",
     re.I,
 )
-_PROMPT_TOKENS = re.compile(r"(\d+) (?:in the messages|input tokens|of text input|`inputs` tokens)|resulted in (\d+)")
+_PROMPT_TOKENS = re.compile(
+    r"(\d+) (?:in the messages|tokens from the input|input tokens|of text input|`inputs` tokens)|resulted in (\d+)"
+)
 _OUTPUT_CAP = re.compile(
     r"(?:at most|less than or equal to|<=|\d > |range of max_tokens (?:is|should be) \[1,|maximum (?:value )?(?:is|of))"
     r" ?`?(\d+)",

@@ -1,5 +1,6 @@
 """Where requests go, and how hard to push."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 API_CONCURRENCY = 32
@@ -14,4 +15,7 @@ class Endpoint:
     concurrency: int
     timeout: float
     max_retries: int
+    is_chat: bool = True
     is_local: bool = False
+    is_down: Callable[[], bool] = lambda: False
+    """True while a local server is being restarted."""

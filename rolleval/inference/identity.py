@@ -3,38 +3,47 @@
 import re
 from typing import Any
 
-from rolleval.config import RunConfig
+from rolleval.config import RunConfig, flag_of
 from rolleval.errors import InputError
-from rolleval.inference.weights import locate_weights
-from rolleval.store.manifest import ModelRecord, digest_of
+from rolleval.inference.local.server_args import answer_changing
+from rolleval.inference.local.weights import locate_weights
+from rolleval.store.manifest import ModelRecord, Weights, digest_of
 
 IDENTITY_VERSION = 1
 
+_LOCAL_SETTINGS = ("backend", "dtype", "server_command", "server_args", "tensor_parallel", "trust_remote_code")
+
 
 def identify(config: RunConfig) -> ModelRecord:
-    if config.api_url and config.dtype != "auto":
-        raise InputError("--dtype applies to a local model, not to one behind --api-url")
+    """A local model's backend must be settled first."""
+    for name in _LOCAL_SETTINGS if config.api_url else ():
+        if getattr(config, name) != RunConfig.model_fields[name].default:
+            raise InputError(f"{flag_of(name)} applies to a local model, not to one behind --api-url")
     weights = None if config.api_url else locate_weights(config.model)
-    identity: dict[str, Any]
-    if config.model_id:
-        label, identity = config.model_id, {"kind": "stated", "id": config.model_id}
-    elif weights is None:
-        label, identity = config.model, {"kind": "api", "name": config.model, "base_url": config.api_url}
-    else:
-        # A folder is known by its content alone, so moving or renaming it loses no answers.
-        label = "folder" if weights.in_folder else weights.location
-        identity = {
-            "kind": "local",
-            "weights": f"sha256:{weights.revision}" if weights.in_folder else f"{label}@{weights.revision}",
-            "backend": "transformers",
-            "dtype": config.dtype,
-            # None stands for the model's own, which its commit or fingerprint already covers.
-            "quantization": None,
-            "chat_template": None,
-            "adapter": None,
-        }
-    identity = {"version": IDENTITY_VERSION, **identity}
+    identity = identity_of(config, weights)
+    # A folder is known by its content alone, so moving or renaming it loses no answers.
+    label = config.model_id or (config.model if not weights else "folder" if weights.in_folder else weights.location)
     readable = re.sub(r"[^a-z0-9.]+", "-", label.lower())[-60:].strip("-.") or "model"
-    return ModelRecord(
-        name=config.model, identity=identity, folder=f"{readable}-{digest_of(identity)}", weights=weights
-    )
+    folder = f"{readable}-{digest_of(identity)}"
+    return ModelRecord(name=config.model, identity=identity, folder=folder, weights=weights)
+
+
+def identity_of(config: RunConfig, weights: Weights | None) -> dict[str, Any]:
+    options = answer_changing(config.server_args)
+    if config.model_id:
+        return {"version": IDENTITY_VERSION, "kind": "stated", "id": config.model_id}
+    if weights is None:
+        return {"version": IDENTITY_VERSION, "kind": "api", "name": config.model, "base_url": config.api_url}
+    return {
+        "version": IDENTITY_VERSION,
+        "kind": "local",
+        "weights": f"sha256:{weights.revision}" if weights.in_folder else f"{weights.location}@{weights.revision}",
+        "backend": config.backend,
+        "dtype": config.dtype,
+        # None stands for the model's own, which its commit or fingerprint already covers.
+        "quantization": options.pop("quantization", None),
+        "chat_template": options.pop("chat-template", None),
+        "adapter": None,
+        "remote_code": config.trust_remote_code,
+        "server_options": options,
+    }

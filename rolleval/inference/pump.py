@@ -1,12 +1,13 @@
 """One event loop that feeds the endpoint from all open shards, so that it never waits at a boundary."""
 
 import asyncio
+import resource
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from rolleval.inference.client import ChatClient
@@ -21,6 +22,7 @@ GRACE_SECONDS = 3
 
 _SLOW_SAVE_SECONDS = 2
 _TICK_SECONDS = 0.02
+_OTHER_OPEN_FILES = 512
 
 
 class Batch:
@@ -51,6 +53,7 @@ class Pump:
         self._ending: Future[None] = Future()
 
     def __enter__(self) -> Self:
+        _allow_open_files(self._endpoint.concurrency + _OTHER_OPEN_FILES)
         threading.Thread(target=self._run, name="rolleval-pump", daemon=True).start()
         return self
 
@@ -88,7 +91,7 @@ class Pump:
 
     def _is_held(self) -> bool:
         starts = list(self._saves.values())
-        return bool(starts) and time.monotonic() - min(starts) > _SLOW_SAVE_SECONDS
+        return self._endpoint.is_down() or (bool(starts) and time.monotonic() - min(starts) > _SLOW_SAVE_SECONDS)
 
     def _run(self) -> None:
         try:
@@ -129,3 +132,11 @@ class Pump:
             request, batch = self._waiting.popleft()
             if resolution := await retrier.resolve(request):
                 batch.deliver(resolution)
+
+
+def _allow_open_files(count: int) -> None:
+    """Each request holds a socket, and the usual soft limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -19,14 +19,15 @@ class Cause(Enum):
     THROTTLED = auto()
     TIMEOUT = auto()
     UNREACHABLE = auto()
-    ROW = auto()
-    """Refused for a reason that lies in the row: too long, or filtered."""
+    TOO_LONG = auto()
+    FILTERED = auto()
     REQUEST = auto()
     """Refused for another reason, which may hold for every row."""
     KEY = auto()
     QUOTA = auto()
     MODEL = auto()
     URL = auto()
+    NO_CHAT_TEMPLATE = auto()
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Fault:
     cause: Cause
     message: str
     retry_after: float | None = None
+
+    @property
+    def is_refusal(self) -> bool:
+        """Sending the same row again would not help, though other rows may pass."""
+        return self.cause in (Cause.TOO_LONG, Cause.FILTERED, Cause.REQUEST)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,9 @@ class Completion:
 
 
 _SPENT = re.compile(
-    r"insufficient_quota|insufficient (credits?|balance)|credit balance is too low|billing_hard_limit", re.I
+    r"insufficient_quota|insufficient (credits?|balance)|credit balance is too low|billing_hard_limit"
+    r"|reached your specified API usage limits",
+    re.I,
 )
 _BAD_KEY = re.compile(r"api.?key (is )?(not valid|invalid)|(invalid|incorrect).api.?key", re.I)
 _UNKNOWN_MODEL = re.compile(
@@ -64,6 +72,7 @@ _TOO_LONG = re.compile(
     re.I,
 )
 _FILTERED = re.compile(r"content.?(filter|policy|management)|moderation|flagged|invalid_prompt|inappropriate", re.I)
+_NO_CHAT_TEMPLATE = re.compile(r"chat.template is (not set|no longer allowed)|(not have a|has no) chat.template", re.I)
 _FAILED_FINISHES = ("abort", "error")
 
 
@@ -74,25 +83,30 @@ def interpret(status: int, headers: Mapping[str, str], body: bytes) -> Completio
             return Fault(Cause.TRANSIENT, f"the generation ended with {completion.finish_reason}")
         return completion
     message = f"HTTP {status}: {_providers_words(document, body)}"
-    return Fault(_cause(status, message), message, _retry_after(headers))
+    return Fault(_cause(status, message, document is not None), message, _retry_after(headers))
 
 
-def _cause(status: int, message: str) -> Cause:
+def _cause(status: int, message: str, is_json: bool) -> Cause:
     if status == 402 or _SPENT.search(message):
         return Cause.QUOTA
+    if _NO_CHAT_TEMPLATE.search(message):
+        return Cause.NO_CHAT_TEMPLATE
     if status == 429:
         return Cause.THROTTLED
     if status < 300 or status >= 500 or status in (408, 409, 425, 499):
         return Cause.TRANSIENT
     if status in (400, 403, 422, 451) and _FILTERED.search(message):
-        return Cause.ROW
+        return Cause.FILTERED
+    if status == 403 and not is_json:
+        # A firewall's page, which one row's text may have set off.
+        return Cause.REQUEST
     if status in (401, 403, 407) or _BAD_KEY.search(message):
         return Cause.KEY
     if _UNKNOWN_MODEL.search(message):
         return Cause.MODEL
     if status < 400 or status in (404, 405, 410):
         return Cause.URL
-    return Cause.ROW if status == 413 or _TOO_LONG.search(message) else Cause.REQUEST
+    return Cause.TOO_LONG if status == 413 or _TOO_LONG.search(message) else Cause.REQUEST
 
 
 def _parsed(body: bytes) -> Any:
@@ -112,7 +126,11 @@ def _completion(document: Any) -> Completion | None:
     choices = _field(document, "choices")
     choice = choices[0] if isinstance(choices, list) and choices else None
     message, finish_reason = _field(choice, "message"), _text(_field(choice, "finish_reason"))
-    has_message = isinstance(message, dict) or finish_reason == "content_filter"
+    if message is None and isinstance(text := _field(choice, "text"), str):
+        message = {"content": text}
+    has_message = finish_reason == "content_filter" or (
+        isinstance(message, dict) and bool(finish_reason or message.get("content"))
+    )
     if not has_message or _field(document, "error") or _field(choice, "error"):
         return None
     content, usage = _field(message, "content"), _field(document, "usage")

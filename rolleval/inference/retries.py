@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rolleval.benchmarks.base import Message
+from rolleval.benchmarks.base import Message, prompt_bytes
 from rolleval.inference.client import ChatClient
 from rolleval.inference.endpoint import Endpoint
 from rolleval.inference.guard import Guard
@@ -18,12 +18,15 @@ from rolleval.store.answers import Outcome
 # A request that ran into its deadline may have been billed, so it gets fewer tries than other faults.
 _MAX_TIMEOUTS = 3
 _FIRST_WAIT_SECONDS = 0.05
+_THROTTLED_SECONDS_A_RETRY = 12
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
     key: str
     messages: list[Message]
+    choices: tuple[str, ...] = ()
+    """If any, the only replies that the model may give."""
     was_rejected_earlier: bool = False
 
 
@@ -58,7 +61,6 @@ class Retrier:
     async def resolve(self, request: Request) -> Resolution | None:
         """None if the run was stopped first."""
         attempts = failures = timeouts = 0
-        replies_seen = self._guard.replies
         while True:
             async with self._slots:
                 while self._is_held():  # noqa: ASYNC110 (the state belongs to other threads)
@@ -70,42 +72,47 @@ class Retrier:
                 started = time.monotonic()
                 self.in_flight += 1
                 try:
-                    outcome, sent = await self._client.ask(request.messages)
+                    outcome, sent = await self._client.ask(request.messages, request.choices)
                 finally:
                     self.in_flight -= 1
                 facts = (sent, attempts, time.monotonic() - started, time.time_ns() // 1000)
-                if isinstance(outcome, Completion) or outcome.cause in (Cause.ROW, Cause.REQUEST):
+                if isinstance(outcome, Completion) or outcome.is_refusal:
                     verdict, completion, error = self._settle(request, outcome)
                     return Resolution(request.key, verdict, completion, error, *facts)
 
-                # Throttling is not held against a row while other rows get through.
-                failures += outcome.cause is not Cause.THROTTLED or self._guard.replies == replies_seen
+                is_throttled = outcome.cause is Cause.THROTTLED
+                failures += not is_throttled
                 timeouts += outcome.cause is Cause.TIMEOUT
-                replies_seen = self._guard.replies
                 self._guard.on_fault(outcome, failures)
                 if self._stop.is_set:
                     return None
-                if failures > self._max_retries or timeouts >= _MAX_TIMEOUTS:
+                # Throttling is not held against a row for as long as other rows get through now and then.
+                patience = self._max_retries * (_THROTTLED_SECONDS_A_RETRY + (outcome.retry_after or 0))
+                is_starved = is_throttled and self._guard.seconds_without_reply >= patience
+                if is_starved or failures > self._max_retries or timeouts >= _MAX_TIMEOUTS:
                     self._guard.on_giving_up(outcome)
                     return Resolution(request.key, "failed", Completion(), outcome.message, *facts)
-                if outcome.retry_after:
+                pause = max(outcome.retry_after or 0, backoff(attempts, outcome.cause))
+                if outcome.retry_after or (is_throttled and attempts > 2):
                     # The place is kept, or another row would knock at once.
-                    await asyncio.sleep(outcome.retry_after)
-            await asyncio.sleep(backoff(attempts, outcome.cause))
+                    await asyncio.sleep(pause)
+                    continue
+            await asyncio.sleep(pause)
 
     def _settle(self, request: Request, outcome: Completion | Fault) -> tuple[Outcome, Completion, str | None]:
+        size = prompt_bytes(request.messages)
         if isinstance(outcome, Fault):
             completion, fault = Completion(), outcome
         elif outcome.finish_reason == "content_filter":
-            completion, fault = outcome, Fault(Cause.ROW, "the provider's content filter stopped the reply")
+            completion, fault = outcome, Fault(Cause.FILTERED, "the provider's content filter stopped the reply")
         else:
-            self._guard.on_reply()
+            self._guard.on_reply(size)
             return "reply", outcome, None
-        self._guard.on_rejection(fault, was_rejected_earlier=request.was_rejected_earlier)
+        self._guard.on_rejection(fault, size, was_rejected_earlier=request.was_rejected_earlier)
         return "rejected", completion, fault.message
 
 
 def backoff(attempts: int, cause: Cause) -> float:
-    """Ten waits add up to about 20 s, or, when throttled, to more than a rate limit's minute."""
-    growth, longest = (2.5, 30.0) if cause is Cause.THROTTLED else (2.0, 8.0)
+    """Ten waits after faults add up to about 20 s."""
+    growth, longest = (2.5, 20.0) if cause is Cause.THROTTLED else (2.0, 8.0)
     return min(longest, _FIRST_WAIT_SECONDS * growth ** min(attempts - 1, 20)) * random.uniform(0.5, 1)

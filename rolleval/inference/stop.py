@@ -11,6 +11,10 @@ class Stop:
         self.is_bad_input = False
         self.is_urgent = False
         """Do not wait for requests in flight, and do not score."""
+        self.is_server_gone = False
+        """This machine's model server cannot be kept up, which need not stop other machines."""
+        self.has_withdrawn_rows = False
+        """The endpoint was at fault, so its latest rejections count as failures."""
         self._event = threading.Event()
         self._lock = threading.RLock()
 

@@ -67,11 +67,12 @@ def _about_replies(
             f"Raise --max-tokens (now {manifest.settings.max_tokens}) if the model's context allows."
         )
     if shares := where("unparsed", _MANY):
-        cooler = "a lower --temperature, or " if manifest.settings.temperature else ""
+        remedy = "With vLLM, --constrain limits replies to the valid answers."
+        if manifest.settings.constrain:
+            remedy = "The endpoint seems to ignore --constrain."
         yield (
             f"Many replies are unparsed, as they name no single answer, and count as wrong: {shares}. "
-            f"Read them with `{export}`. What can help is {cooler}--extra-body with your server's "
-            "option for structured outputs."
+            f"Read them with `{export}`. {remedy}"
         )
     for status, meaning in (("rejected", "were rejected by the endpoint"), ("failed", "have no reply yet")):
         if shares := where(status, 0):

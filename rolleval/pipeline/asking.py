@@ -6,14 +6,15 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from rolleval.benchmarks.base import Row
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.errors import StoreError
 from rolleval.inference.endpoint import API_CONCURRENCY, API_TIMEOUT_SECONDS, Endpoint
-from rolleval.inference.guard import RECENT_ROWS, Guard
+from rolleval.inference.guard import Guard
 from rolleval.inference.keys import AnswerKeys
-from rolleval.inference.local_server import local_endpoint
+from rolleval.inference.local.server import local_endpoint
 from rolleval.inference.pump import Batch, Pump
 from rolleval.inference.retries import Request, Resolution
 from rolleval.pipeline.attempt import Attempt
@@ -22,6 +23,7 @@ from rolleval.pipeline.prepare import api_key_of
 from rolleval.pipeline.shards import load_questions
 from rolleval.scoring.grading import grade
 from rolleval.store.answers import Answer, Shelf, new_answer_id, write_answers
+from rolleval.store.epochs import record_epoch
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, canonical_json
 
@@ -33,6 +35,7 @@ MAX_OPEN_JOBS = 64
 _TICK_SECONDS = 0.25
 _STORE_PATIENCE_SECONDS = 90
 _QUEUED_ROWS = 1000
+_WITHDRAWN_ROWS = 10_000
 
 
 @contextmanager
@@ -42,7 +45,8 @@ def open_asker(store: Store, manifest: Manifest, plan: Plan, attempt: Attempt) -
     with ExitStack() as stack:
         if manifest.model.weights:
             attempt.progress.phase = "loading"
-            endpoint = stack.enter_context(local_endpoint(manifest.model.weights, config, attempt.stop))
+            server = local_endpoint(manifest.model.weights, config, plan.longest_prompt_bytes, attempt.stop)
+            endpoint = stack.enter_context(server)
         else:
             endpoint = Endpoint(
                 base_url=config.api_url or "",
@@ -52,13 +56,20 @@ def open_asker(store: Store, manifest: Manifest, plan: Plan, attempt: Attempt) -
                 timeout=config.timeout or API_TIMEOUT_SECONDS,
                 max_retries=config.max_retries,
             )
-        guard = Guard(endpoint, attempt.stop, reused=plan.reused.total(), to_ask=plan.to_ask)
+        endpoint = replace(endpoint, is_chat=manifest.kind == "chat")
+        guard = Guard(
+            endpoint,
+            attempt.stop,
+            reused=plan.reused.total(),
+            reused_bytes=plan.reused_prompt_bytes,
+            to_ask=plan.to_ask,
+        )
         pump = stack.enter_context(Pump(endpoint, manifest.settings, guard, attempt.stop))
         asker = Asker(store, manifest, attempt, pump, queued_rows=_QUEUED_ROWS + endpoint.concurrency)
         attempt.progress.begin_asking(plan.to_ask)
         yield asker
     guard.on_finish()
-    if guard.distrusts_rejections:
+    if attempt.stop.has_withdrawn_rows:
         asker.withdraw_rejections()
 
 
@@ -76,7 +87,12 @@ class Asker:
         self._queued_rows = queued_rows
         self._open_jobs = threading.Semaphore(MAX_OPEN_JOBS)
         self._turn = threading.Semaphore(1)
-        self._recent: deque[tuple[Shelf, Answer]] = deque(maxlen=10 * RECENT_ROWS)
+        self._has_epoch = False
+        self._recent: deque[tuple[Shelf, Answer]] = deque(maxlen=_WITHDRAWN_ROWS)
+
+    @property
+    def is_running_low(self) -> bool:
+        return self._pump.backlog < self._queued_rows
 
     def wait_for_room(self) -> bool:
         """Call before each `ask`. Jobs open in order, and only as the queue runs low. False after a stop."""
@@ -84,7 +100,7 @@ class Asker:
             while not semaphore.acquire(timeout=_TICK_SECONDS):
                 if self._stop.is_set:
                     return False
-        while self._pump.backlog >= self._queued_rows and not self._stop.wait(0.01):
+        while not self.is_running_low and not self._stop.wait(0.01):
             pass
         return not self._stop.is_set
 
@@ -108,8 +124,19 @@ class Asker:
     def _submit(self, job: Job) -> tuple[Batch, dict[str, Row]]:
         questions = enumerate(load_questions(self._store, job.shard, self._keys))
         missing = [(place, question) for place, question in questions if job.missing >> place & 1]
+        # In this order, prompts that start alike follow one another and hit the server's prefix cache.
+        missing.sort(key=lambda entry: [message["content"] for message in entry[1].messages])
+        benchmark = benchmark_named(job.shard.benchmark)
         batch = self._pump.submit(
-            [Request(q.key, q.messages, bool(job.rejected_earlier >> place & 1)) for place, q in missing]
+            [
+                Request(
+                    question.key,
+                    question.messages,
+                    choices=benchmark.valid_replies(question.row.letters) if self._manifest.settings.constrain else (),
+                    was_rejected_earlier=bool(job.rejected_earlier >> place & 1),
+                )
+                for place, question in missing
+            ]
         )
         self._turn.release()
         return batch, {question.key: question.row for _, question in missing}
@@ -127,7 +154,7 @@ class Asker:
                 self._save(shelf, unsaved)
                 unsaved = []
             self._recent.extend((shelf, answer) for answer in arrived if answer.outcome == "rejected")
-            self._progress.add([grade(benchmark, rows.pop(a.key), a).acc for a in arrived], self._pump.retries)
+            self._progress.add([grade(benchmark, rows.pop(a.key), a) for a in arrived], self._pump.retries)
         return job.size - len(rows)
 
     def _answer(self, resolution: Resolution) -> Answer:
@@ -155,6 +182,9 @@ class Asker:
         with self._pump.saving():
             while True:
                 try:
+                    if not self._has_epoch and any(answer.outcome == "reply" for answer in answers):
+                        record_epoch(self._store, self._manifest)
+                        self._has_epoch = True
                     return write_answers(self._store, shelf, answers)
                 except StoreError as error:
                     if time.monotonic() > deadline or self._stop.is_urgent:

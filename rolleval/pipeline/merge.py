@@ -37,6 +37,8 @@ def merge(
         model=manifest.model.name,
         complete=complete,
         benchmarks=benchmarks,
+        constrained=manifest.settings.constrain,
+        completions=manifest.kind == "completion",
         reused=plan.reused.total(),
         reused_oldest=oldest,
         reused_newest=newest,

@@ -1,11 +1,12 @@
 """Find the keys that the store lacks. Resuming, a higher limit and a new snapshot are all this one step."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rolleval.benchmarks.base import prompt_bytes
 from rolleval.benchmarks.sources.pinning import PART_ROWS
 from rolleval.inference.guard import RECENT_ROWS
 from rolleval.inference.keys import AnswerKeys
@@ -45,6 +46,9 @@ class Plan:
     copies: list[Copy] = field(default_factory=list)
     reused: Counter[str] = field(default_factory=Counter)
     """Rows by benchmark."""
+    reused_prompt_bytes: int = 0
+    longest_prompt_bytes: int = 0
+    """Among the rows to ask."""
     reply_times: tuple[int, int] | None = None
     """Of the oldest and the newest reused answer, in microseconds since 1970."""
 
@@ -74,7 +78,7 @@ def make_plan(store: Store, manifest: Manifest, stop: Stop) -> Plan:
             questions = load_questions(store, shard, answer_keys)
             keys = key_array(question.key for question in questions)
             states = index.states(keys)
-            sizes = [sum(len(message["content"].encode()) for message in q.messages) for q in questions]
+            sizes = [prompt_bytes(question.messages) for question in questions]
             surveys.append(_Survey(shard, keys, states, states < State.REJECTED, np.array(sizes, np.int32)))
             if len(replied_at := index.reply_times(keys)):
                 times += [int(replied_at.min()), int(replied_at.max())]
@@ -82,8 +86,21 @@ def make_plan(store: Store, manifest: Manifest, stop: Stop) -> Plan:
     plan.jobs = _shortest_first([_job(survey) for survey in surveys if survey.missing.any()])
     plan.reply_times = (min(times), max(times)) if times else None
     for survey in surveys:
+        plan.reused_prompt_bytes += int(survey.prompt_bytes[survey.states == State.REPLIED].sum())
+        longest = int(survey.prompt_bytes[survey.missing].max(initial=0))
+        plan.longest_prompt_bytes = max(plan.longest_prompt_bytes, longest)
         plan.reused[survey.shard.benchmark] += int((survey.states == State.REPLIED).sum())
     return plan
+
+
+def still_missing(store: Store, manifest: Manifest, job: Job) -> Job:
+    keys = key_array(question.key for question in load_questions(store, job.shard, AnswerKeys(manifest)))
+    states = AnswerIndex(store, job.shard.shelf, manifest.run_id).states(keys)
+    return replace(job, missing=job.missing & _mask(states < State.REJECTED))
+
+
+def _mask(flags: NDArray[np.bool_]) -> int:
+    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
 
 def _ask_repeats_once(surveys: list[_Survey]) -> list[Copy]:
@@ -112,11 +129,8 @@ def _ask_repeats_once(surveys: list[_Survey]) -> list[Copy]:
 
 
 def _job(survey: _Survey) -> Job:
-    def mask(flags: NDArray[np.bool_]) -> int:
-        return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
-
-    prompt_bytes = int(survey.prompt_bytes[survey.missing].sum())
-    return Job(survey.shard, mask(survey.missing), mask(survey.states == State.REJECTED_EARLIER), prompt_bytes)
+    size = int(survey.prompt_bytes[survey.missing].sum())
+    return Job(survey.shard, _mask(survey.missing), _mask(survey.states == State.REJECTED_EARLIER), size)
 
 
 def _shortest_first(jobs: list[Job]) -> list[Job]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from typing import Any
 
 from pydantic import SecretStr
@@ -14,8 +15,10 @@ from pydantic import SecretStr
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, resolve
 from rolleval.config import RunConfig, validated
-from rolleval.errors import InputError
-from rolleval.inference.identity import identify
+from rolleval.errors import InputError, install_hint
+from rolleval.inference.identity import identify, identity_of
+from rolleval.inference.local.backends import choose_backend
+from rolleval.pipeline.parts import share_of_concurrency
 from rolleval.store import epochs, runs
 from rolleval.store.files import Store, absolute_location, open_store, unique_name
 from rolleval.store.manifest import Manifest, SelectedBenchmark, SelectedSubset, Settings
@@ -24,10 +27,14 @@ _PACKAGES = ("rolleval", "prefect", "openai", "pyarrow")
 _LOCAL_PACKAGES = ("transformers", "torch")
 
 
-def draft_run(config: RunConfig) -> tuple[Store, Manifest]:
+def draft_run(config: RunConfig, *, will_ask: bool = True) -> tuple[Store, Manifest]:
     """Pins the rows, but records no run: a dry run ends here."""
     chosen_benchmarks(config)
-    api_key_of(config)
+    if will_ask:
+        _check_attempt(config)
+    if config.constrain and "structured_outputs" in config.extra_body:
+        raise InputError("--constrain sets structured_outputs, so --extra-body must not")
+    config = config if config.api_url or not will_ask else choose_backend(config)
     model = identify(config)
     store = open_store(config.store, create=True)
     benchmarks = [_select(pinned, config.limit) for pinned in resolve(store, config)]
@@ -35,9 +42,10 @@ def draft_run(config: RunConfig) -> tuple[Store, Manifest]:
     return store, Manifest(
         run_id=unique_name(),
         created_at=datetime.now(UTC),
-        versions=_versions(_PACKAGES + (_LOCAL_PACKAGES if model.weights else ())),
+        versions=_versions(_PACKAGES + (_LOCAL_PACKAGES if config.backend == "transformers" else ())),
         model=model,
-        settings=Settings(temperature=config.temperature, max_tokens=config.max_tokens, extra_body=config.extra_body),
+        kind="completion" if config.completions else "chat",
+        settings=Settings(**config.model_dump(include=set(Settings.model_fields))),
         epoch=epochs.current_epoch(store, model.folder) + config.fresh,
         benchmarks=benchmarks,
         config=config.model_dump(mode="json") | locations,
@@ -45,8 +53,8 @@ def draft_run(config: RunConfig) -> tuple[Store, Manifest]:
 
 
 def record_run(store: Store, manifest: Manifest) -> None:
-    epochs.record_epoch(store, manifest)
-    runs.save_manifest(store, manifest)
+    if not runs.read_manifest(store, manifest.run_id):
+        runs.save_manifest(store, manifest)
 
 
 def config_to_resume(manifest: Manifest, changes: Mapping[str, Any]) -> RunConfig:
@@ -57,8 +65,20 @@ def config_to_resume(manifest: Manifest, changes: Mapping[str, Any]) -> RunConfi
     config = validated(RunConfig, {**manifest.config, **changes})
     if config.api_url != manifest.config["api_url"] and (manifest.model.weights or not config.model_id):
         raise InputError("--api-url can change on resuming only for an API run that was started with --model-id")
-    api_key_of(config)
+    if identity_of(config, manifest.model.weights) != manifest.model.identity:
+        raise InputError(f"a file named in --server-args has changed or moved since run {manifest.run_id} began")
+    _check_attempt(config)
     return config
+
+
+def _check_attempt(config: RunConfig) -> None:
+    api_key_of(config)
+    if config.ray and config.part:
+        raise InputError("--ray and --part are two ways to divide a run: give one")
+    if config.ray and not find_spec("prefect_ray"):
+        raise InputError(f"--ray needs the extra `ray`. {install_hint('ray')}")
+    if config.share:
+        share_of_concurrency(config, config.share)
 
 
 def api_key_of(config: RunConfig) -> str | None:

@@ -23,6 +23,9 @@ class Shard:
     shelf: Shelf
     path: str
     first_row: int
+    """The place of its first row in the subset."""
+    run_row: int
+    """And in the whole run."""
     rows: int
 
     @property
@@ -42,7 +45,7 @@ def shards_by_shelf(manifest: Manifest) -> dict[Shelf, list[Shard]]:
     """A shelf has shards of two benchmarks where a run takes the compact set and the full one."""
     keys = AnswerKeys(manifest)
     shelves: dict[Shelf, list[Shard]] = defaultdict(list)
-    number = 0
+    number = run_row = 0
     for benchmark in manifest.benchmarks:
         for subset in benchmark.subsets:
             shelf = keys.shelf(benchmark.family, subset.name)
@@ -50,8 +53,11 @@ def shards_by_shelf(manifest: Manifest) -> dict[Shelf, list[Shard]]:
             for part, part_rows in enumerate(subset.part_rows):
                 if rows := min(part_rows, subset.selected - first_row):
                     path = rows_path(benchmark.name, subset.revision, subset.name, part)
-                    shelves[shelf].append(Shard(number, benchmark.name, subset.name, shelf, path, first_row, rows))
+                    shelves[shelf].append(
+                        Shard(number, benchmark.name, subset.name, shelf, path, first_row, run_row, rows)
+                    )
                     first_row += rows
+                    run_row += rows
                     number += 1
     return dict(shelves)
 

@@ -19,7 +19,7 @@ HOST = "127.0.0.1"
 
 _TETHER = Path(__file__).with_name("tether.py")
 _SECRET_VARIABLE = re.compile(r"(OPENAI|ROLLEVAL)_API_KEY|AWS_(SECRET_ACCESS_KEY|SESSION_TOKEN)")
-_LOG_TAIL_BYTES = 32 << 10
+_LOG_TAIL_BYTES = 256 << 10
 
 
 def free_port() -> int:
@@ -35,8 +35,8 @@ def environment_without_keys() -> dict[str, str]:
 class ChildServer:
     """Has a port and a scratch folder from the start, so that its command can name them."""
 
-    def __init__(self) -> None:
-        self.port = free_port()
+    def __init__(self, port: int | None = None) -> None:
+        self.port = port or free_port()
         self.scratch = Path(tempfile.mkdtemp(prefix="rolleval-"))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
         self._tether: subprocess.Popen[bytes] | None = None
@@ -55,7 +55,7 @@ class ChildServer:
             self.scratch.rmdir()
         self._log.close()
 
-    def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def start(self, command: Sequence[str], environment: Mapping[str, str], cwd: Path | None = None) -> None:
         # A session of its own keeps the terminal's Ctrl-C from ending it before answers are saved.
         self._tether = subprocess.Popen(
             [sys.executable, "-I", "-S", "-u", str(_TETHER), str(self.scratch), *command],
@@ -63,7 +63,7 @@ class ChildServer:
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=environment,
-            cwd=self.scratch,
+            cwd=cwd or self.scratch,
             start_new_session=True,
         )
 
@@ -90,5 +90,7 @@ class ChildServer:
     def last_words(self) -> str:
         """Why it exited: the last error in its log, and its exit status."""
         *lines, status = self.log_lines() or ["It left no log."]
-        errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+        errors = [line for line in lines if re.search(r"(^|\s)[\w.]*(Error|Exception):", line)]
+        # vLLM's last error only points to an earlier one.
+        errors = [line for line in errors if "See root cause above" not in line] or errors
         return " ".join([status, *(line[:600] for line in errors[-1:])])

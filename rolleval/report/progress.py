@@ -18,6 +18,7 @@ from rolleval.report.terminal import say
 _PHASES: dict[Phase, str] = {
     "starting": "Starting Prefect",
     "planning": "Finding the missing answers",
+    "joining": "Joining Ray",
     "loading": "Loading the model",
     "asking": "Asking",
     "scoring": "Scoring",

@@ -1,5 +1,7 @@
 """A result as compact terminal tables."""
 
+import shlex
+
 from rich.console import Console
 
 from rolleval.benchmarks.arxivroll import TASK_NAMES
@@ -9,6 +11,7 @@ from rolleval.text import counted, duration, excerpt
 
 _METRIC_NAMES = {"acc_subset_mean": "mean over subsets"}
 _MOST_GROUPS = 12
+_MOST_RANGES = 8
 
 
 def percent(metric: Metric | None) -> str:
@@ -19,6 +22,10 @@ def percent(metric: Metric | None) -> str:
 
 def print_result(console: Console, result: RunResult) -> None:
     say(console, f"{result.model}, run {result.run_id}", "bold")
+    if result.constrained:
+        say(console, "Replies were constrained to each row's valid answers (--constrain).", "bold")
+    if result.completions:
+        say(console, "Prompts were sent without a chat template (--completions).", "bold")
     if result.benchmarks:
         say(console, "Scores are percentages, with their 95% intervals in brackets.", "dim")
     for name, benchmark in result.benchmarks.items():
@@ -30,6 +37,17 @@ def print_result(console: Console, result: RunResult) -> None:
     if result.scoring_id:
         say(console, _costs(result))
         say(console, f"Files: {result.store}/runs/{result.run_id}", "dim")
+    elif result.part:
+        state = "done" if result.part.complete else "not done"
+        say(
+            console,
+            f"Part {result.part.index} of {result.part.count} is {state}: it asked {counted(result.asked, 'row')}.",
+        )
+        merge = shlex.join(["rolleval", "merge", result.run_id, "--store", result.store])
+        say(console, f"When all parts are done: {merge}")
+    elif result.missing:
+        rows = [[m.benchmark, m.subset, _ranges(m.ranges), f"{m.rows:,}"] for m in result.missing]
+        print_table(console, ["benchmark", "subset", "rows without an answer", "in all"], rows, left=3)
     else:
         say(console, "This run has no scores yet: it was cut short, or is still running.")
 
@@ -49,6 +67,11 @@ def print_preview(console: Console, preview: Preview) -> None:
     print_table(console, header, rows)
     for warning in preview.warnings:
         say(console, warning, "yellow")
+
+
+def _ranges(ranges: list[tuple[int, int]]) -> str:
+    shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges[:_MOST_RANGES])
+    return shown if len(ranges) <= _MOST_RANGES else f"{shown}, … (--json has all)"
 
 
 def _costs(result: RunResult) -> str:

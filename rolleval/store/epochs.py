@@ -12,7 +12,10 @@ def current_epoch(store: Store, model_folder: str) -> int:
 
 
 def record_epoch(store: Store, manifest: Manifest) -> None:
-    """The file also says whose answers the folder holds. Two writers of one epoch write the same bytes."""
+    """Called before a run's first reply is stored, so that a `--fresh` run that got none sets nothing aside.
+
+    The file also says whose answers the folder holds. Two writers of one epoch write the same bytes.
+    """
     path = f"answers/{manifest.model.folder}/epoch-{manifest.epoch}.json"
     if store.get(path) is None:
         content = canonical_json({"epoch": manifest.epoch, "identity": manifest.model.identity})

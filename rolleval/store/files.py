@@ -68,12 +68,17 @@ class Store:
     def locate(self, path: str) -> str:
         return f"{self.uri}/{path}"
 
-    def put(self, path: str, content: bytes) -> None:
+    def put(self, path: str, content: bytes, *, only_if_absent: bool = False) -> None:
         with self._explained("write", path):
-            if is_remote(self.uri):
-                self._fs.pipe_file(self.locate(path), content)
-            else:
-                _replace_durably(Path(self.locate(path)), content)
+            try:
+                if is_remote(self.uri):
+                    self._fs.pipe_file(self.locate(path), content, mode="create" if only_if_absent else "overwrite")
+                else:
+                    _write_durably(Path(self.locate(path)), content, only_if_absent)
+            except OSError:
+                # Servers differ in how they refuse the loser of a race, so the outcome is what counts.
+                if not (only_if_absent and self._fs.exists(self.locate(path))):
+                    raise
 
     def get(self, path: str) -> bytes | None:
         with self._explained("read", path):
@@ -97,6 +102,10 @@ class Store:
                 return {}
         sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
         return {name: sizes[name] for name in sorted(sizes) if name and not name.startswith(".")}
+
+    def has_bucket(self) -> bool:
+        with self._explained("read", ""):
+            return not is_remote(self.uri) or bool(self._fs.exists(self.uri.split("/")[2]))
 
     def put_record(self, path: str, record: Record) -> None:
         self.put(path, record.model_dump_json(indent=1).encode() + b"\n")
@@ -126,6 +135,8 @@ def open_store(location: str, *, create: bool = False) -> Store:
     if content is None:
         if create:
             store.put("format.json", json.dumps({"version": FORMAT_VERSION}).encode() + b"\n")
+        elif not store.has_bucket():
+            raise InputError(f"the bucket of {store.uri} does not exist")
         return store
     try:
         version = json.loads(content)["version"]
@@ -141,7 +152,7 @@ def open_store(location: str, *, create: bool = False) -> Store:
     return store
 
 
-def _replace_durably(target: Path, content: bytes) -> None:
+def _write_durably(target: Path, content: bytes, only_if_absent: bool) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
@@ -149,7 +160,7 @@ def _replace_durably(target: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(target)
+        (os.link if only_if_absent else os.replace)(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
     folder = os.open(target.parent, os.O_RDONLY)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from rolleval.results import Record
 
@@ -22,9 +22,12 @@ class Settings(Record):
     temperature: float
     max_tokens: int
     extra_body: dict[str, Any]
+    constrain: bool = False
 
     def as_request(self) -> dict[str, Any]:
-        return {**self.extra_body, "temperature": self.temperature, "max_tokens": self.max_tokens}
+        """What an answer's key covers. A row's valid answers follow from its prompt, so a mark is enough."""
+        constraint = {"structured_outputs": "valid answers"} if self.constrain else {}
+        return {**self.extra_body, "temperature": self.temperature, "max_tokens": self.max_tokens, **constraint}
 
 
 class Weights(Record):
@@ -78,7 +81,7 @@ class Manifest(Record):
     created_at: datetime
     versions: dict[str, str]
     model: ModelRecord
-    kind: str = "chat"
+    kind: Literal["chat", "completion"] = "chat"
     settings: Settings
     epoch: int
     protocol: str = "standard"

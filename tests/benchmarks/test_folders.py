@@ -64,8 +64,9 @@ def test_an_unclear_folder_is_refused(store, tmp_path, names, message):
 
 def test_a_misnamed_file_is_reported(store, rows, caplog):
     write_jsonl(rows / "2024b_cs.jsonl", ROWS)
+    (rows / "2024b_cs_p.xlsx").touch()
     assert len(pinned_rows(store, FULL, rows)) == 3
-    assert "2024b_cs.jsonl" in caplog.text
+    assert "2024b_cs.jsonl, 2024b_cs_p.xlsx" in caplog.text
 
 
 def test_subsets_are_chosen_by_glob(store, rows):

@@ -126,6 +126,7 @@ def test_reading_commands_import_nothing_heavy(evaluate, store, arguments):
         ([*SAMPLE, "--extra-body", "{x"], "--extra-body is not valid JSON"),
         ([*SAMPLE, "--extra-body", "[]"], "--extra-body must be a JSON object"),
         ([*SAMPLE, "--extra-body", '{"messages": []}'], "must not set messages"),
+        ([*SAMPLE, "--extra-body", '{"seed": 99999999999999999999999}'], "--extra-body is not valid JSON"),
         ([*SAMPLE, "--data", "rows"], "--data takes NAME=PATH"),
         ([*SAMPLE, "--data", "rubin=rows"], "'rubin', which is not among the datasets"),
         ([*SAMPLE, "--store", "gs://bucket"], "neither a local path nor"),

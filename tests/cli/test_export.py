@@ -53,7 +53,7 @@ def test_a_reader_that_leaves_early_causes_no_traceback(evaluate, store):
     evaluate()
     process = start("export", "latest", "--store", store)
     process.stdout.close()
-    assert (process.wait(), process.stderr.read()) == (0, "")
+    assert (process.wait(), process.stderr.read()) == (141, "")
     assert finish(start("export", "latest", "--store", store, "--output", store)).returncode == 2
 
 

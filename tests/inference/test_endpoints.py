@@ -5,6 +5,7 @@ import time
 
 import duckdb
 import pytest
+from aiohttp import web
 
 import rolleval
 from rolleval import InputError
@@ -148,7 +149,7 @@ def test_a_hopeless_endpoint_stops_the_run_with_its_own_words(evaluate, endpoint
 def test_a_small_run_that_is_all_rejected_is_no_score(evaluate, endpoint):
     endpoint.behaviour = lambda _: error(400, "Unknown field.")
     with pytest.raises(InputError, match="rejects nearly every row"):
-        evaluate(limit=2)
+        evaluate(limit=1)
 
 
 def test_a_wrong_url(evaluate, endpoint):
@@ -156,12 +157,14 @@ def test_a_wrong_url(evaluate, endpoint):
         evaluate(api_url=endpoint.address)
     with pytest.raises(InputError, match=r"http://127.0.0.1:9/v1 cannot be reached: .*--api-url"):
         evaluate(api_url="http://127.0.0.1:9/v1")
+    with pytest.raises(InputError, match="--api-url"):
+        evaluate(api_url="http://127.0.0.1:9/v1", max_retries=0, limit=1)
 
 
 def test_an_endpoint_that_fails_every_request_is_left_alone(evaluate, endpoint, many_rows):
     endpoint.behaviour = FAULTS["HTML 200"]
-    result = evaluate(data=many_rows, concurrency=2)
-    assert "has failed every request: HTTP 200: Please wait" in result.stopped
+    with pytest.raises(InputError, match="has failed every request: HTTP 200: Please wait"):
+        evaluate(data=many_rows, concurrency=2)
     assert len(endpoint.asked) <= 40
 
 
@@ -203,4 +206,31 @@ def test_warnings_name_the_flag_that_helps(evaluate, endpoint):
     assert (result.benchmarks[FULL].truncated, result.benchmarks[FULL].unparsed) == (30, 30)
     truncated, unparsed = result.warnings
     assert "truncated" in truncated and "30 of 60" in truncated and "--max-tokens" in truncated
-    assert "unparsed" in unparsed and "--extra-body" in unparsed
+    assert "unparsed" in unparsed and "--constrain" in unparsed
+
+
+def test_throttling_uses_up_no_retries_while_other_rows_get_through(evaluate, endpoint):
+    endpoint.behaviour = lambda call: FAULTS["429"](call) if call.attempt <= 4 else None
+    assert evaluate(max_retries=1).complete
+
+
+def test_too_long_is_not_believed_of_prompts_as_short_as_accepted_ones(evaluate, endpoint, many_rows):
+    evaluate(data=many_rows, limit=20)
+    endpoint.behaviour = lambda _: error(400, TOO_LONG)
+    with pytest.raises(InputError, match="rejects nearly every row"):
+        evaluate(data=many_rows)
+    assert endpoint.requests < 300
+
+
+def test_a_firewall_page_rejects_only_its_row(evaluate, endpoint):
+    endpoint.behaviour = lambda call: (
+        web.Response(status=403, text="<h1>Blocked</h1>") if "s 1]" in call.prompt else None
+    )
+    result = evaluate()
+    assert (result.complete, result.benchmarks[FULL].rejected) == (True, 1)
+
+
+def test_no_part_of_the_key_survives_in_a_shortened_error(evaluate, endpoint):
+    key = "sk-SECRET0123456789"
+    endpoint.behaviour = lambda call: error(200, "x" * 588 + key) if "s 1]" in call.prompt else None
+    assert "SECRET" not in str(samples_of(evaluate(api_key=key, max_retries=0)))

@@ -2,45 +2,34 @@
 
 import json
 import shutil
-from importlib.util import find_spec
-from pathlib import Path
 
 import psutil
 import pytest
-from huggingface_hub import try_to_load_from_cache
 
 from rolleval import InputError, RunConfig
-from rolleval.inference import local_server
 from rolleval.inference.identity import identify
+from rolleval.inference.local import backends
 from testkit.model import SMALL_MODEL
-from tests.support import finish, is_gone, missing_program, start, wait_until
+from tests.support import finish, is_gone, start, wait_until
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
-@pytest.fixture
-def snapshot():
-    weights = try_to_load_from_cache(SMALL_MODEL, "model.safetensors")
-    if not find_spec("transformers") or not isinstance(weights, str):
-        missing_program("The extra `cpu` with the small model (python -m testkit.model)")
-    return Path(weights).parent
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model" / "config.json").write_text("{}")
-    (tmp_path / "model" / "model.safetensors").write_text("one")
-    return tmp_path / "model"
-
-
 def run(model, store, *more):
-    flags = ["--datasets", "sample", "--max-tokens", 8, "--dtype", "float32", "--store", store, "--json"]
+    flags = [
+        "--backend",
+        "transformers",
+        "--datasets",
+        "sample",
+        "--max-tokens",
+        8,
+        "--dtype",
+        "float32",
+        "--store",
+        store,
+        "--json",
+    ]
     return start("run", "--model", model, *flags, *more, env=OFFLINE)
-
-
-def servers_of(process):
-    return [child for child in psutil.Process(process.pid).children(recursive=True) if "serve" in child.cmdline()]
 
 
 def test_the_small_model_is_evaluated_and_not_started_again(prefect, snapshot, store):
@@ -62,19 +51,14 @@ def test_the_small_model_is_evaluated_and_not_started_again(prefect, snapshot, s
     assert json.loads(second.stdout)["benchmarks"] == result["benchmarks"]
 
 
-@pytest.mark.parametrize("victim", ["rolleval", "server"])
-def test_no_server_outlives_a_kill_and_a_dead_server_stops_the_run(prefect, snapshot, store, victim):
+def test_no_server_outlives_a_kill(prefect, snapshot, store):
     process = run(snapshot, store)
     wait_until(lambda: list(store.glob("answers/**/*.parquet")) or process.poll() is not None, timeout=240)
     children = psutil.Process(process.pid).children(recursive=True)
-    (process if victim == "rolleval" else servers_of(process)[-1]).kill()
-    done = finish(process)
+    process.kill()
+    finish(process)
     wait_until(lambda: all(map(is_gone, children)), timeout=30)
     assert len(children) >= 2
-    if victim == "server":
-        assert done.returncode == 1
-        assert "The local model server died. The server was ended by signal 9." in done.stderr
-        assert "rolleval resume" in done.stderr
 
 
 def test_a_model_that_cannot_load_is_refused_with_the_cause(prefect, snapshot, store, folder):
@@ -85,9 +69,9 @@ def test_a_model_that_cannot_load_is_refused_with_the_cause(prefect, snapshot, s
 
 
 def test_without_the_extra_the_message_has_the_install_command(evaluate, folder, monkeypatch):
-    monkeypatch.setattr(local_server, "find_spec", lambda _: None)
+    monkeypatch.setattr(backends, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r'pip install "\.\[cpu\]"'):
-        evaluate(model=folder, api_url=None)
+        evaluate(model=folder, api_url=None, backend="transformers")
 
 
 def test_a_folders_identity_is_its_content(folder):

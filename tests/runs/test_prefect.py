@@ -120,3 +120,12 @@ def test_an_unreachable_prefect_api_is_one_message(flags, endpoint):
     assert (done.returncode, endpoint.requests) == (2, 0)
     assert "http://127.0.0.1:9/api (PREFECT_API_URL) cannot be used" in done.stderr
     assert "hunter2" not in done.stderr
+
+
+def test_a_run_outlives_its_prefect_server(endpoint, flags):
+    endpoint.delay = 0.5
+    process = start("run", *flags, "--concurrency", 8, "--json")
+    wait_until(lambda: endpoint.requests or process.poll() is not None, timeout=240)
+    [child for child in psutil.Process(process.pid).children(recursive=True) if "uvicorn" in child.cmdline()][-1].kill()
+    done = finish(process)
+    assert (done.returncode, json.loads(done.stdout)["benchmarks"][FULL]["answered"]) == (0, 60)

@@ -3,7 +3,7 @@
 import pytest
 
 import rolleval
-from testkit.endpoint import StandIn, completion, letter_for
+from testkit.endpoint import StandIn, completion, error, letter_for
 from testkit.rows import generate, write_rows
 from tests.support import FULL, files_in, read_jsonl, samples_of, write_jsonl
 
@@ -94,3 +94,11 @@ def test_repeated_rows_are_asked_and_billed_once_and_each_scored(evaluate, endpo
     write_jsonl(folder / "2026a_cs_s.jsonl", [second])
     newer = evaluate(data={FULL: folder})
     assert (newer.asked, newer.reused, newer.complete) == (0, 1008, True)
+
+
+def test_a_fresh_run_that_gets_no_reply_sets_nothing_aside(evaluate, endpoint):
+    evaluate()
+    endpoint.behaviour = lambda _: error(401, "Wrong key.")
+    with pytest.raises(rolleval.InputError):
+        evaluate(fresh=True)
+    assert evaluate().reused == 60

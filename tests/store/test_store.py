@@ -89,7 +89,7 @@ def test_the_manifest_records_versions_revisions_and_settings(evaluate, endpoint
     manifest = json.loads((store / "runs" / evaluate(limit=15).run_id / "manifest.json").read_text())
     assert set(manifest["versions"]) == {"python", "rolleval", "prefect", "openai", "pyarrow"}
     assert manifest["model"]["identity"] == {"version": 1, "kind": "api", "name": "m", "base_url": endpoint.url}
-    assert manifest["settings"] == {"temperature": 0, "max_tokens": 8192, "extra_body": {}}
+    assert manifest["settings"] == {"temperature": 0, "max_tokens": 8192, "extra_body": {}, "constrain": False}
     subsets = manifest["benchmarks"][0]["subsets"]
     assert [(subset["part_rows"], subset["selected"]) for subset in subsets] == [([30], 15), ([10], 10), ([20], 15)]
     assert all((store / "datasets" / FULL / subset["revision"]).is_dir() for subset in subsets)
@@ -125,6 +125,8 @@ def test_a_damaged_part_is_named_and_never_scored(evaluate, store):
 def test_a_missing_bucket_is_one_message(bucket):
     with pytest.raises(RollevalError, match=r"s3://no-such-bucket/x/format.json.*Check the bucket"):
         open_store("s3://no-such-bucket/x", create=True)
+    with pytest.raises(InputError, match="does not exist"):
+        open_store("s3://no-such-bucket/x")
 
 
 def test_a_failed_write_leaves_no_file(store, monkeypatch):

@@ -54,12 +54,17 @@ def _folder(benchmark: Benchmark, split: str, root: str) -> dict[str, list[str]]
         card = filesystem.cat_file(f"{root}/{layout.CARD_FILE}", 0, _MAX_CARD_BYTES).decode(errors="replace")
     found = layout.files_by_subset(benchmark, split, root, paths, card)
     used = {path for files in found.values() for path in files}
-    unused = sorted(path for path in paths if path not in used and layout.is_data_file(PurePosixPath(path)))
+    unused = sorted(path for path in paths if path not in used and layout.may_hold_rows(PurePosixPath(path)))
     names = excerpt(", ".join(unused[:4]) + (", …" if len(unused) > 4 else ""))
     if not found:
         raise InputError(f"{root} holds no {_wanted(benchmark, split)}" + (f" Found: {names}" if unused else ""))
     if unused and benchmark.has_subsets:
-        log.warning("Left out %s that name no subset of %s: %s", counted(len(unused), "file"), benchmark.name, names)
+        log.warning(
+            "Left out %s, as the name or format is not that of a subset of %s: %s",
+            counted(len(unused), "file"),
+            benchmark.name,
+            names,
+        )
     return found
 
 

@@ -25,6 +25,7 @@ _FORMATS = {
     ".csv": "table",
     ".tsv": "table",
 }
+_UNREAD_FORMATS = (".xlsx", ".xls", ".ods", ".txt", ".arrow", ".gz", ".zst", ".zip")
 _NOT_ROWS = {"dataset_meta", "dataset_info", "dataset_infos", "dataset_dict", "state", "manifest"}
 _NUMBERED = re.compile(r"(.*?)_?(\d+)(?:_of_(\d+)\w*)?")
 
@@ -33,16 +34,18 @@ def format_of(path: PurePosixPath) -> str | None:
     return _FORMATS.get(path.suffix.lower().replace(" ", ""))
 
 
-def is_data_file(path: PurePosixPath) -> bool:
+def may_hold_rows(path: PurePosixPath) -> bool:
+    """Also true of formats that cannot be read, so that leaving such a file out gets a warning."""
     hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in path.parts)
-    return not hidden and format_of(path) is not None and fold(path.stem) not in _NOT_ROWS
+    is_data = format_of(path) is not None or path.suffix.lower() in _UNREAD_FORMATS
+    return not hidden and is_data and fold(path.stem) not in _NOT_ROWS
 
 
 def files_by_subset(
     benchmark: Benchmark, split: str, root: str, paths: Sequence[str], card: str | None = None
 ) -> dict[str, list[str]]:
     """`paths` are relative to `root`, whose own name counts too. A dataset card's `configs` come first."""
-    data_paths = sorted(path for path in paths if is_data_file(PurePosixPath(path)))
+    data_paths = sorted(path for path in paths if may_hold_rows(PurePosixPath(path)) and format_of(PurePosixPath(path)))
     found: dict[str, list[str]] = defaultdict(list)
     for config, patterns in _card_configs(card or "", split, f"{root}/{CARD_FILE}"):
         if subset := benchmark.subset_of(PurePosixPath(root, config, f"{split}.parquet"), split):

@@ -1,6 +1,7 @@
 """Pin a local model's files without downloading or loading them."""
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -36,6 +37,54 @@ def fingerprint(folder: Path) -> str:
         raise InputError(f"{folder} holds an adapter. Merge it into its base model and pass that folder.")
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so it is not a model's folder. {_FOR_AN_API}")
+    return folder_digest(folder)
+
+
+def download_weights(weights: Weights) -> None:
+    """Fill the Hugging Face cache, for nodes that share it and have no internet."""
+    from huggingface_hub import HfApi, snapshot_download
+
+    if weights.in_folder:
+        return
+    log.info("Downloading %s.", weights.location)
+    try:
+        files = [
+            file.rfilename for file in HfApi().model_info(weights.location, revision=weights.revision).siblings or []
+        ]
+        # Repositories often hold the same weights in several formats.
+        copies = ["*.bin", "*.pt", "*.pth"] if any(name.endswith(".safetensors") for name in files) else []
+        unread = ["*/*", "*.gguf", "*.onnx", "*.h5", "*.msgpack", *copies]
+        snapshot_download(weights.location, revision=weights.revision, ignore_patterns=unread)
+    except Exception as error:  # the client lets its HTTP library's errors through
+        if not _cached_config(weights.location, weights.revision):
+            raise InputError(f"cannot download {weights.location}: {excerpt(str(error), 300)}") from error
+        log.warning("The download failed (%s), so the jobs will use the copy in the cache.", excerpt(str(error), 100))
+
+
+def _cached_config(repo: str, revision: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):
+        if isinstance(cached := try_to_load_from_cache(repo, "config.json", revision=revision), str):
+            return Path(cached)
+    return None
+
+
+def trained_context(weights: Weights) -> int | None:
+    """The context length in the model's `config.json`, if it can be had."""
+    with suppress(Exception):  # whatever keeps us from the file, the server will report it better
+        if weights.in_folder:
+            path = Path(weights.location, "config.json")
+        else:
+            from huggingface_hub import hf_hub_download
+
+            path = Path(hf_hub_download(weights.location, "config.json", revision=weights.revision))
+        config = json.loads(path.read_bytes())
+        return int(config.get("text_config", config)["max_position_embeddings"])
+    return None
+
+
+def folder_digest(folder: Path) -> str:
     try:
         files = [path for path in folder.iterdir() if path.is_file() and not _UNREAD_FILES.fullmatch(path.name)]
         return digest_of({path.name: _file_hash(path) for path in files}, 64)
@@ -65,7 +114,7 @@ def _file_hash(path: Path) -> str:
 
 def _commit_of(repo: str, revision: str) -> str:
     # Slow to import, and an API run never needs it.
-    from huggingface_hub import HfApi, try_to_load_from_cache
+    from huggingface_hub import HfApi
     from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
     if re.fullmatch(r"[0-9a-f]{40}", revision):
@@ -78,10 +127,9 @@ def _commit_of(repo: str, revision: str) -> str:
             f"(a private one needs HF_TOKEN). {_FOR_AN_API}"
         ) from None
     except Exception as error:  # the client lets its HTTP library's errors through
-        with suppress(ValueError):
-            if isinstance(cached := try_to_load_from_cache(repo, "config.json", revision=revision), str):
-                log.info("Hugging Face cannot be reached, so the downloaded copy of %s is used.", repo)
-                return Path(cached).parent.name
+        if cached := _cached_config(repo, revision):
+            log.info("Hugging Face cannot be reached, so the downloaded copy of %s is used.", repo)
+            return cached.parent.name
         raise InputError(
             f"--model {repo} is not a folder, and cannot be looked up on Hugging Face: "
             f"{excerpt(str(error), 200).rstrip('.')}. {_FOR_AN_API}"

@@ -1,0 +1,42 @@
+"""One peer's side of `bench.vllm_throughput`. It runs in vLLM's environment, which lacks rolleval.
+
+python vllm_peer.py vllm|lm-eval JOB.json RESULT.json
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+
+def bare_vllm(job: dict[str, Any]) -> tuple[float, int]:
+    from vllm import LLM, SamplingParams
+
+    model = LLM(job["model"], **job["engine"])
+    started = time.monotonic()
+    outputs = model.chat(job["chats"], SamplingParams(temperature=0, max_tokens=job["max_tokens"]), use_tqdm=False)
+    seconds = time.monotonic() - started
+    return seconds, sum(len(output.prompt_token_ids) + len(output.outputs[0].token_ids) for output in outputs)
+
+
+def lm_eval(job: dict[str, Any]) -> tuple[float, int]:
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.vllm_causallms import VLLM
+
+    model = VLLM(job["model"], batch_size="auto", **job["engine"])
+    settings = {"until": [], "do_sample": False, "temperature": 0, "max_gen_toks": job["max_tokens"]}
+    started = time.monotonic()
+    prompts = [model.apply_chat_template(chat) for chat in job["chats"]]
+    replies = model.generate_until(
+        [Instance("generate_until", {}, (p, dict(settings)), n) for n, p in enumerate(prompts)]
+    )
+    seconds = time.monotonic() - started
+    # It returns only text, so its tokens are counted afterwards.
+    return seconds, sum(len(model.tokenizer.encode(text)) for text in (*prompts, *replies))
+
+
+if __name__ == "__main__":
+    peer, job_file, result_file = sys.argv[1:]
+    measured = {"vllm": bare_vllm, "lm-eval": lm_eval}[peer](json.loads(Path(job_file).read_text()))
+    Path(result_file).write_text(json.dumps(measured))

@@ -1,0 +1,1 @@
+"""More than one machine: Ray workers and Slurm scripts."""

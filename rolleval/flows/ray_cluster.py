@@ -1,0 +1,70 @@
+"""Join or start a Ray cluster, and check that its nodes can do the work."""
+
+import logging
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from rolleval.cluster import local_ray
+from rolleval.errors import InputError, RollevalError
+from rolleval.processes.environment import changed_environment
+from rolleval.processes.server import HOST, ChildServer
+from rolleval.text import excerpt
+
+_STARTUP_SECONDS = 300
+_CONNECT_SECONDS = 10
+# Ray reads its token once in a process, so every cluster that this process starts has the same one.
+_TOKEN = secrets.token_hex(32)
+
+
+@contextmanager
+def ray_cluster(address: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+        # Ray's own handler would abort the process on SIGTERM, before the answers are saved.
+        quiet["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
+        stack.enter_context(changed_environment(quiet))
+        if address == "local":
+            # Ray runs whatever it is sent, so other users of this machine are kept out by a token.
+            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _TOKEN}
+            stack.enter_context(changed_environment(local_ray.LOOPBACK_ONLY | token))
+            address = _start_head(stack.enter_context(ChildServer()))
+            options["runtime_env"] = {"env_vars": local_ray.worker_environment()}
+        elif address != "auto":
+            _check_listening(address)
+
+        import ray
+
+        if not ray.is_initialized():
+            try:
+                ray.init(address, **options)
+            except Exception as error:  # Ray has no common base for these
+                raise InputError(f"--ray: cannot join the cluster at {address}: {excerpt(str(error), 300)}") from error
+            stack.callback(ray.shutdown)
+        yield
+
+
+def _start_head(server: ChildServer) -> str:
+    local_ray.start_head(server)
+    deadline = time.monotonic() + _STARTUP_SECONDS
+    while not local_ray.has_started(server):
+        if server.has_exited or time.monotonic() > deadline:
+            raise RollevalError(f"the local Ray cluster did not start. {server.last_words()}")
+        time.sleep(0.2)
+    return f"{HOST}:{server.port}"
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself would try a wrong address for minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"--ray takes local, auto or a head's HOST:PORT, and {address} does not answer: {error}"
+        ) from None

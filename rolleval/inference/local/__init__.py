@@ -1,0 +1,1 @@
+"""Local models: which files, which server, and keeping that server up."""

@@ -1,0 +1,126 @@
+"""`--part I/N`: jobs that divide one run among them with no coordinator."""
+
+import time
+from collections import defaultdict
+from dataclasses import replace
+from itertools import groupby
+
+from rolleval.config import Part, RunConfig
+from rolleval.errors import InputError
+from rolleval.inference.endpoint import API_CONCURRENCY
+from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.plan import Job, Plan
+from rolleval.results import MissingRows, PartResult, RunResult
+from rolleval.store import parts, runs
+from rolleval.store.files import Store
+from rolleval.store.manifest import Manifest, digest_of
+from rolleval.text import counted
+
+# Rows are dealt out in blocks: several for each part, so that each gets a mix of tasks, and large, so that
+# each writes to few subsets.
+_BLOCKS_A_PART = 8
+_LARGEST_BLOCK = 500
+
+
+def shared_run(store: Store, draft: Manifest, asked_for: RunConfig) -> Manifest:
+    """The unfinished run that another part of the same command began, or else `draft`."""
+    digest = command_digest(draft, asked_for)
+    count, begun = parts.latest_claim(store, digest)
+    if begun and not runs.read_result(store, begun).complete:
+        return begun
+    return parts.claim(store, digest, count, draft)
+
+
+def command_digest(draft: Manifest, asked_for: RunConfig) -> str:
+    """Leaves out what may differ between the parts: a hub's newest commit, the chosen backend, paths."""
+    weights = draft.model.weights
+    settings = {"model", "api_url", "model_id", "backend", "dtype", "server_args", "trust_remote_code", "fresh"}
+    return digest_of(
+        [
+            asked_for.model_dump(include=settings),
+            weights.revision if weights and weights.in_folder else None,
+            draft.kind,
+            draft.settings.as_request(),
+            # The first part of a fresh run opens its epoch, after which the others would count one further.
+            None if asked_for.fresh else draft.epoch,
+            [[b.name, b.split, [[s.name, s.revision, s.selected] for s in b.subsets]] for b in draft.benchmarks],
+        ],
+        32,
+    )
+
+
+def share_of_concurrency(config: RunConfig, part: Part) -> int | None:
+    """An API's limit holds for all parts together. Each local server has its own."""
+    if not config.api_url:
+        return config.concurrency
+    if config.concurrency and config.concurrency < part.count:
+        raise InputError(f"--concurrency {config.concurrency} cannot be divided among {part.count} parts")
+    total = config.concurrency or max(API_CONCURRENCY, part.count)
+    return total // part.count + (part.index <= total % part.count)
+
+
+def part_of_row(run_row: int, run_rows: int, count: int) -> int:
+    """Depends on the manifest alone, so the shares are disjoint whenever each part makes its plan."""
+    block = max(1, min(_LARGEST_BLOCK, run_rows // (count * _BLOCKS_A_PART)))
+    return run_row // block % count + 1
+
+
+def begin_part(store: Store, manifest: Manifest, plan: Plan, attempt: Attempt, part: Part) -> Plan:
+    """The part's share of the plan."""
+    attempt.config = attempt.config.model_copy(update={"concurrency": share_of_concurrency(attempt.config, part)})
+    parts.save_receipt(store, manifest.run_id, PartResult(index=part.index, count=part.count, complete=False))
+    run_rows, jobs = manifest.rows, []
+    for job in plan.jobs:
+        own = (row for row in _rows_of(job) if part_of_row(job.shard.run_row + row, run_rows, part.count) == part.index)
+        if mask := sum(1 << row for row in own):
+            jobs.append(replace(job, missing=mask))
+    return replace(plan, jobs=jobs)
+
+
+def end_part(store: Store, manifest: Manifest, share: Plan, attempt: Attempt, part: Part) -> RunResult:
+    progress = attempt.progress
+    is_done = progress.asked - progress.failed == share.to_ask and not attempt.stop.has_withdrawn_rows
+    receipt = PartResult(index=part.index, count=part.count, complete=is_done)
+    parts.save_receipt(store, manifest.run_id, receipt)
+    result = runs.unscored_result(store, manifest, None if is_done else attempt.stop.reason)
+    figures = {"reused": share.reused.total(), "asked": progress.asked, "retries": progress.retries}
+    command = f"{result.resume_command} --part {part.index}/{part.count}"
+    seconds = round(time.monotonic() - attempt.started, 2)
+    return result.model_copy(update={**figures, "seconds": seconds, "part": receipt, "resume_command": command})
+
+
+def what_is_missing(store: Store, manifest: Manifest, plan: Plan) -> RunResult:
+    part_count = next((receipt.count for receipt in parts.latest_receipts(store, manifest.run_id).values()), None)
+    missing = _missing_rows(plan, manifest, part_count)
+    reason = f"{counted(plan.to_ask, 'answer')} missing."
+    if owners := sorted({part for rows in missing for part in rows.parts}):
+        reason += f" Unfinished: {', '.join(f'--part {part}/{part_count}' for part in owners)}."
+    result = runs.unscored_result(store, manifest, reason)
+    return result.model_copy(update={"missing": missing, "reused": plan.reused.total()})
+
+
+def _missing_rows(plan: Plan, manifest: Manifest, part_count: int | None) -> list[MissingRows]:
+    """A row that repeats another is not listed: it is answered when that one is."""
+    run_rows = manifest.rows
+    by_subset: dict[tuple[str, str], list[Job]] = defaultdict(list)
+    for job in sorted(plan.jobs, key=lambda job: job.shard.number):
+        by_subset[job.shard.benchmark, job.shard.subset].append(job)
+    missing = []
+    for (benchmark, subset), jobs in by_subset.items():
+        places = [job.shard.first_row + row for job in jobs for row in _rows_of(job)]
+        streaks = ([place for _, place in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0]))
+        owners = {
+            part_of_row(job.shard.run_row + row, run_rows, part_count)
+            for job in jobs
+            for row in _rows_of(job)
+            if part_count
+        }
+        ranges = [(streak[0], streak[-1]) for streak in streaks]
+        missing.append(
+            MissingRows(benchmark=benchmark, subset=subset, rows=len(places), ranges=ranges, parts=sorted(owners))
+        )
+    return missing
+
+
+def _rows_of(job: Job) -> list[int]:
+    return [row for row in range(job.shard.rows) if job.missing >> row & 1]

@@ -1,0 +1,124 @@
+"""Real Ray clusters on loopback."""
+
+import json
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import psutil
+import pytest
+
+from rolleval import InputError, RunConfig
+from rolleval.cluster.local_ray import LOOPBACK_ONLY
+from rolleval.cluster.placement import places_for
+from testkit.clusters import ray_node
+from testkit.rows import write_rows
+from testkit.servers import moto_server
+from tests.support import FULL, finish, is_gone, missing_program, start, wait_until
+
+
+@pytest.fixture(autouse=True)
+def _loopback_only(monkeypatch):
+    if not find_spec("prefect_ray"):
+        missing_program("The extra `ray`")
+    for name, value in (LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "testkit-token"}).items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_rows(tmp_path / "rows", {f"2024b_{domain}_{task}": 60 for domain in ("cs", "math") for task in "sp"})
+
+
+def test_two_nodes_with_one_killed_give_a_single_process_scores(evaluate, endpoint, flags, store):
+    single = evaluate(model="single")
+    endpoint.asked.clear()
+    endpoint.most_at_once, endpoint.delay = 0, 0.4
+    with ExitStack() as stack:
+        head = f"127.0.0.1:{stack.enter_context(ray_node()).port}"
+        node = stack.enter_context(ray_node(head=head))
+        process = start("run", *flags, "--ray", head, "--concurrency", 4, "--json")
+        # Each worker has two places, so four at once means that both are asking.
+        wait_until(lambda: endpoint.most_at_once == 4 or process.poll() is not None, timeout=300)
+        asked_by_then = endpoint.requests
+        wait_until(lambda: endpoint.requests > asked_by_then + 50 or process.poll() is not None)
+        tether = next(c for c in psutil.Process().children() if str(node.scratch) in c.cmdline())
+        for member in tether.children(recursive=True):
+            member.kill()
+        endpoint.delay = 0.1
+        done = finish(process, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert "2 workers on 2 nodes" in done.stderr
+    assert "was lost" in done.stderr
+    assert json.loads(done.stdout)["benchmarks"] == single.model_dump()["benchmarks"]
+    assert endpoint.most_at_once == 4
+    # The lost worker answered 5 rows a second, and had 2 in flight.
+    assert 240 <= endpoint.requests <= 240 + 5 * 5 + 2
+
+
+def test_each_group_of_gpus_gets_one_server_and_an_unreachable_store_is_refused(
+    prefect, vllm, rows, store, bucket_on_moto
+):
+    model = ["--model", vllm.settings["model"], "--server-command", vllm.settings["server_command"]]
+    with ray_node(gpus=5) as node:
+        command = ["run", *model, "--datasets", FULL, "--data", f"{FULL}={rows}", "--ray", f"127.0.0.1:{node.port}"]
+        done = finish(start(*command, "--tensor-parallel", 2, "--store", store, "--json"), timeout=400)
+        # Only this command knows where S3 is; the node was started without that.
+        refused = finish(start(*command, "--store", "s3://evals/ray", env={"AWS_ENDPOINT_URL": bucket_on_moto}))
+    assert json.loads(done.stdout)["benchmarks"][FULL]["answered"] == 240
+    groups = [started["environment"]["CUDA_VISIBLE_DEVICES"].split(",") for started in vllm.starts()]
+    assert ([len(group) for group in groups], len({gpu for group in groups for gpu in group})) == ([2, 2], 4)
+    assert not any(psutil.pid_exists(started["pid"]) for started in vllm.starts())
+    assert refused.returncode == 2
+    assert "the Ray node 127.0.0.1 cannot read s3://evals/ray" in refused.stderr
+
+
+@pytest.fixture
+def bucket_on_moto():
+    with moto_server() as url:
+        yield url
+
+
+def test_a_node_that_cannot_reach_prefect_says_so(evaluate, store):
+    from prefect.settings import PREFECT_API_URL, get_current_settings
+
+    import rolleval
+    from rolleval.tasks.ray_steps import what_a_node_lacks
+
+    run = (rolleval.__version__, str(store), evaluate(limit=1).run_id)
+    assert what_a_node_lacks(*run, get_current_settings()) is None
+    elsewhere = get_current_settings().copy_with_update({PREFECT_API_URL: "http://127.0.0.1:9/api"})
+    assert "cannot reach the Prefect API" in what_a_node_lacks(*run, elsewhere)
+    assert "does not see this run" in what_a_node_lacks(run[0], str(store / "other"), run[2], elsewhere)
+
+
+def test_ray_local_stops_on_a_signal_and_leaves_nothing_running(endpoint, flags):
+    endpoint.delay = 0.2
+    process = start("run", *flags, "--ray", "local", "--concurrency", 2, "--json")
+    wait_until(lambda: endpoint.requests > 10 or process.poll() is not None, timeout=300)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    done = finish(process)
+    assert done.returncode == 1, done.stderr
+    assert json.loads(done.stdout)["benchmarks"][FULL]["answered"] == endpoint.requests < 240
+    wait_until(lambda: all(map(is_gone, children)), timeout=30)
+
+
+def test_a_wrong_address_is_refused_at_once(evaluate):
+    with pytest.raises(InputError, match=r"127\.0\.0\.1:9 does not answer"):
+        evaluate(ray="127.0.0.1:9")
+
+
+def test_placement():
+    def node(name, alive=True, **resources):
+        return {"NodeID": name, "NodeManagerAddress": name, "Alive": alive, "Resources": resources}
+
+    def places(**settings):
+        found = places_for(nodes, RunConfig(model="m", datasets="sample", **settings))
+        return [(place.node_id, place.gpus, place.concurrency) for place in found]
+
+    nodes = [node("head"), node("a", CPU=8, GPU=4), node("b", CPU=8, GPU=3), node("dead", False, CPU=8, GPU=8)]
+    assert places(tensor_parallel=2) == [("a", 2, None), ("a", 2, None), ("b", 2, None)]
+    assert places(api_url="http://127.0.0.1:9", concurrency=5) == [("a", 0, 3), ("b", 0, 2)]
+    assert places(api_url="http://127.0.0.1:9", concurrency=1) == [("a", 0, 1)]
+    with pytest.raises(InputError, match="no node has more than 4 GPUs"):
+        places(tensor_parallel=8)

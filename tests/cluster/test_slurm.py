@@ -1,0 +1,93 @@
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from testkit.clusters import slurm_cluster
+from tests.support import FULL, finish, missing_program, start, wait_until
+
+AWKWARD = "a b; touch hacked $(touch hacked) 'q' %j"
+
+
+def output(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def test_a_gpu_array_survives_its_time_limit_and_pre_emption_on_a_real_slurm(
+    prefect, vllm, rows, tmp_path, monkeypatch
+):
+    if not shutil.which("slurmd") or os.geteuid():
+        missing_program("Slurm, run as root,")
+    store, logs = tmp_path / AWKWARD / "store", tmp_path / AWKWARD / "logs"
+    monkeypatch.setenv("STAND_IN_DELAY", "1")
+    with slurm_cluster() as configuration:
+        monkeypatch.setenv("SLURM_CONF", configuration)
+        submitted = finish(
+            start(
+                *(
+                    "submit",
+                    "slurm",
+                    "--model",
+                    vllm.settings["model"],
+                    "--server-command",
+                    vllm.settings["server_command"],
+                ),
+                *("--datasets", FULL, "--data", f"{FULL}={rows}", "--concurrency", 1, "--store", store),
+                *("--parts", 2, "--logs", logs, "--json"),
+            )
+        )
+        assert submitted.returncode == 0, submitted.stderr
+        job = json.loads(submitted.stdout)
+        shutil.rmtree(rows)
+        wait_until(lambda: len(vllm.starts()) == 2 and len(list(store.glob("answers/**/*.parquet"))) >= 4, timeout=240)
+        assert {started["environment"]["CUDA_VISIBLE_DEVICES"] for started in vllm.starts()} == {"0", "1"}
+
+        # What Slurm sends before the time limit; then a job of higher priority takes the whole node.
+        output("scancel", "--batch", "--signal=USR1", f"{job['array_job']}_1")
+        wait_until(lambda: "Restarts=1" in output("scontrol", "show", "job", f"{job['array_job']}_1"))
+        output("sbatch", "--partition=urgent", "--gres=gpu:2", "--cpus-per-task=8", "--output=/dev/null", "--wrap=true")
+        wait_until(lambda: not output("squeue", "--noheader"), timeout=400)
+
+    report = "\n".join(path.read_text() for path in sorted(logs.iterdir()))
+    shown = finish(start("show", job["run_id"], "--store", store, "--json"))
+    assert shown.returncode == 0, report
+    result = json.loads(shown.stdout)
+    assert (result["benchmarks"][FULL]["answered"], result["billed"]["answers"]) == (60, 60)
+    assert report.count("Interrupted by SIGTERM") >= 2
+    assert "PREEMPTION" in report
+    assert "Traceback" not in report
+    assert not list(tmp_path.rglob("hacked"))
+
+
+def test_a_dry_run_prints_sound_scripts_and_records_nothing(cli, flags, store, tmp_path):
+    setup = tmp_path / f"{AWKWARD}.sh"
+    setup.touch()
+    more = ["--parts", 4, "--gpus", 2, "--sbatch", "qos=high", "--setup", setup, "--api-key", "sk-not-in-a-script"]
+    done = cli("submit", "slurm", *flags, *more, "--dry-run", "--json")
+    job = done.json()
+    assert all(f"#SBATCH --{line}\n" in job["part_script"] for line in ('array="1-4"', 'gres="gpu:2"', 'qos="high"'))
+    assert "gres" not in job["merge_script"]
+    assert "sk-not" not in done.stdout
+    assert not (store / "runs").exists()
+    shellcheck = shutil.which("shellcheck") or missing_program("shellcheck")
+    for script in (job["part_script"], job["merge_script"]):
+        checked = subprocess.run(
+            [shellcheck, "--severity=warning", "-"], input=script, capture_output=True, text=True, check=False
+        )
+        assert checked.returncode == 0, checked.stdout
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--partition", "a\ntouch hacked"], "cannot hold a quotation mark, a backslash or a line break"),
+        (["--sbatch", "x y"], "--sbatch takes one of sbatch's long options"),
+        (["--parts", "0"], "--parts"),
+        (["--parts", "8", "--concurrency", "4"], "cannot be divided"),
+    ],
+)
+def test_bad_values_reach_no_script(cli, flags, more, message):
+    done = cli("submit", "slurm", *flags, *more, "--dry-run")
+    assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True)
