@@ -1,0 +1,94 @@
+"""The manifests against a real API server, which validates them but runs no pod."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from rolleval.cli.app import app
+from rolleval.cli.config_file import merged
+from testkit.clusters import kubernetes_api
+from tests.support import ROOT, missing_program
+
+KUBERNETES = ROOT / "infra" / "kubernetes"
+# KubeRay's own definition cannot be had here. This one takes any RayJob, so its pods are checked apart.
+RAY_JOB_STAND_IN = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: rayjobs.ray.io}
+spec:
+  group: ray.io
+  scope: Namespaced
+  names: {plural: rayjobs, kind: RayJob}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+"""
+
+
+@pytest.fixture(scope="module")
+def kubectl():
+    for program in ("kube-apiserver", "etcd", "kubectl"):
+        shutil.which(program) or missing_program(program)
+    with kubernetes_api() as command:
+
+        def kubectl(*arguments, text=None):
+            options = ["--namespace=evals", "--warnings-as-errors"]
+            done = subprocess.run(
+                [*command, *options, *arguments], input=text, capture_output=True, text=True, check=False
+            )
+            assert done.returncode == 0, done.stderr
+            return done.stdout
+
+        kubectl("create", "namespace", "evals")
+        kubectl("label", "namespace", "evals", "pod-security.kubernetes.io/warn=restricted")
+        yield kubectl
+
+
+def test_the_indexed_job_and_its_merge(kubectl):
+    kubectl("apply", "--validate=strict", "--kustomize", KUBERNETES / "indexed-job")
+    parts, merge = (
+        json.loads(kubectl("get", "job", name, "-o=json"))["spec"] for name in ("rolleval-parts", "rolleval-merge")
+    )
+    (container,) = parts["template"]["spec"]["containers"]
+    assert container["env"][1] == {"name": "PARTS", "value": str(parts["completions"])}
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == "1"
+    for job in (parts, merge):
+        pod = job["template"]["spec"]
+        kubectl("get", "configmap", pod["volumes"][0]["configMap"]["name"])
+        assert app.parse_args(pod["containers"][0]["args"], exit_on_error=False)[1].kwargs["config"].name == "run.toml"
+    assert merged(KUBERNETES / "config" / "run.toml", {})[0].backend == "vllm"
+
+
+def test_the_ray_job_and_its_pods(kubectl):
+    kubectl("apply", "--filename=-", text=RAY_JOB_STAND_IN)
+    kubectl("wait", "--for=condition=established", "crd/rayjobs.ray.io")
+    kubectl("apply", "--kustomize", KUBERNETES / "ray")
+    cluster = json.loads(kubectl("get", "rayjob", "rolleval", "-o=json"))["spec"]["rayClusterSpec"]
+    head = cluster["headGroupSpec"]["template"]
+    kubectl("get", "configmap", head["spec"]["volumes"][0]["configMap"]["name"])
+    for number, template in enumerate([head, cluster["workerGroupSpecs"][0]["template"]]):
+        document = {
+            "apiVersion": "v1",
+            "kind": "PodTemplate",
+            "metadata": {"name": f"ray-{number}"},
+            "template": template,
+        }
+        kubectl("apply", "--validate=strict", "--filename=-", text=yaml.safe_dump(document))
+        assert template["spec"]["containers"][0]["image"] == "rolleval:0.1.0-gpu"
+    assert f"ray=={cluster['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
+
+
+def test_the_dockerfile():
+    dockerfile = ROOT / "infra" / "Dockerfile"
+    stages = dockerfile.read_text().split("\nFROM ")[1:]
+    assert len(stages) == 2
+    assert all(re.match(r"\S+:v?\d+\.\d+\.\d+", stage) and "\nUSER 10001\n" in stage for stage in stages)
+    linter = shutil.which("dockerfile-utils") or missing_program("dockerfile-utils")
+    done = subprocess.run([linter, "lint", "--json", dockerfile], capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == []
