@@ -11,7 +11,7 @@ from rolleval.inference.endpoint import API_CONCURRENCY
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.plan import Job, Plan
 from rolleval.results import MissingRows, PartResult, RunResult
-from rolleval.store import parts, runs
+from rolleval.store import epochs, parts, runs
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, digest_of
 from rolleval.text import counted
@@ -26,13 +26,15 @@ def shared_run(store: Store, draft: Manifest, asked_for: RunConfig) -> Manifest:
     """The unfinished run that another part of the same command began, or else `draft`."""
     digest = command_digest(draft, asked_for)
     count, begun = parts.latest_claim(store, digest)
-    if begun and not runs.read_result(store, begun).complete:
+    # A later --fresh run has set the answers of an older epoch aside, and with them its unfinished runs.
+    is_current = begun and begun.epoch >= epochs.current_epoch(store, begun.model.folder)
+    if begun and is_current and not runs.read_result(store, begun).complete:
         return begun
     return parts.claim(store, digest, count, draft)
 
 
 def command_digest(draft: Manifest, asked_for: RunConfig) -> str:
-    """Leaves out what may differ between the parts: a hub's newest commit, the chosen backend, paths."""
+    """Leaves out what may differ between the parts: a hub's newest commit, the chosen backend, the epoch, paths."""
     weights = draft.model.weights
     settings = {"model", "api_url", "model_id", "backend", "dtype", "server_args", "trust_remote_code", "fresh"}
     return digest_of(
@@ -41,8 +43,6 @@ def command_digest(draft: Manifest, asked_for: RunConfig) -> str:
             weights.revision if weights and weights.in_folder else None,
             draft.kind,
             draft.settings.as_request(),
-            # The first part of a fresh run opens its epoch, after which the others would count one further.
-            None if asked_for.fresh else draft.epoch,
             [[b.name, b.split, [[s.name, s.revision, s.selected] for s in b.subsets]] for b in draft.benchmarks],
         ],
         32,

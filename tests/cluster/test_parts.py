@@ -86,3 +86,11 @@ def test_parts_divide_an_apis_concurrency(evaluate, endpoint):
 def test_a_bad_part(part):
     with pytest.raises(ValueError, match="must be I/N"):
         rolleval.RunConfig(model="m", datasets="sample", part=part)
+
+
+def test_parts_do_not_join_a_run_whose_answers_were_set_aside(evaluate):
+    before = evaluate(part="1/2")
+    evaluate(fresh=True, limit=1)
+    after = evaluate(part="1/2")
+    assert after.run_id != before.run_id
+    assert evaluate(part="2/2").run_id == after.run_id

@@ -15,7 +15,8 @@ trap 'signal=TERM; kill -TERM "${worker:-}"' TERM
 
 @{command} --part "$SLURM_ARRAY_TASK_ID/@{parts}" &
 worker=$!
-status=0
+wait "$worker"
+status=$?
 # A signal ends a wait early, while rolleval is still saving.
 while kill -0 "$worker" 2>/dev/null; do
   wait "$worker"
