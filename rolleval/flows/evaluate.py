@@ -1,16 +1,15 @@
 """The `evaluate` flow: plan, one task a shard, score, merge."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from prefect import flow, get_run_logger
-from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.utilities.annotations import opaque
 
 from rolleval.errors import InputError, RollevalError, StoreError
 from rolleval.flows.ray_cluster import ray_cluster
-from rolleval.inference.stop import Stop
 from rolleval.pipeline.advice import reuse_notice
 from rolleval.pipeline.asking import MAX_OPEN_JOBS, open_asker
 from rolleval.pipeline.attempt import Attempt
@@ -118,16 +117,11 @@ def _fan_out(run: RunContext, plan: Plan) -> None:
             if not run.asker.wait_for_room():
                 break
             futures.append(ask_shard.submit(_as_is(job)))
-            futures[-1].add_done_callback(lambda future: _stop_if_failed(future, run.attempt.stop))
+            futures[-1].add_done_callback(partial(run.asker.stop_unless_done, job))
         for future in futures:
             future.wait()
         for future in futures:
             future.result()
-
-
-def _stop_if_failed(future: PrefectFuture[Any], stop: Stop) -> None:
-    if not future.state.is_completed():
-        stop.request(future.state.message or "A shard's task failed.")
 
 
 def _as_is(value: Any) -> Any:

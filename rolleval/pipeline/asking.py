@@ -88,6 +88,7 @@ class Asker:
         self._open_jobs = threading.Semaphore(MAX_OPEN_JOBS)
         self._turn = threading.Semaphore(1)
         self._has_epoch = False
+        self._done: set[int] = set()
         self._recent: deque[tuple[Shelf, Answer]] = deque(maxlen=_WITHDRAWN_ROWS)
 
     @property
@@ -108,9 +109,16 @@ class Asker:
         """Returns how many rows came to an end. All of them are in the store by then."""
         try:
             batch, rows = self._submit(job)
-            return self._collect(job, batch, rows)
+            asked = self._collect(job, batch, rows)
+            self._done.add(job.shard.number)
+            return asked
         finally:
             self._open_jobs.release()
+
+    def stop_unless_done(self, job: Job, _: object) -> None:
+        """For when a job's task has ended. Asking Prefect how it ended may cost a request."""
+        if job.shard.number not in self._done:
+            self._stop.request(f"The task for {job.shard.title} failed.")
 
     def withdraw_rejections(self) -> None:
         """Record the latest rejections again as failures, so that a resume asks those rows."""

@@ -103,3 +103,15 @@ def test_while_the_store_is_away_asking_pauses_and_nothing_is_lost(evaluate, end
     result = evaluate(concurrency=1, subsets=["2024b_cs_s", "2025a_*"])
     assert requests_at_failures[-2] == requests_at_failures[-1] < 50
     assert (result.complete, endpoint.requests) == (True, 50)
+
+
+def test_a_store_that_stays_away_stops_the_run(evaluate, endpoint, monkeypatch):
+    def away(*_):
+        raise StoreError("the store is away")
+
+    endpoint.delay = 0.2
+    monkeypatch.setattr(asking, "write_answers", away)
+    monkeypatch.setattr(asking, "_STORE_PATIENCE_SECONDS", 0)
+    result = evaluate(concurrency=1)
+    assert (result.complete, result.stopped) == (False, "the store is away.")
+    assert endpoint.requests < 30
