@@ -1,4 +1,4 @@
-"""A stand-in for `vllm serve`, for GPU layouts and failures that this machine cannot produce.
+"""A stand-in for `vllm serve`, for GPU layouts and failures that a CPU cannot produce.
 
 Each start appends its arguments and environment to STAND_IN_STARTS. STAND_IN_LOG is printed before a failed
 start, STAND_IN_DIE_AFTER is a number of requests, and STAND_IN_DELAY the seconds that a reply takes.

@@ -14,7 +14,7 @@ from testkit.clusters import kubernetes_api
 from tests.support import ROOT, missing_program
 
 KUBERNETES = ROOT / "infra" / "kubernetes"
-# KubeRay's own definition cannot be had here. This one takes any RayJob, so its pods are checked apart.
+# KubeRay's own definition is in no package. This one takes any RayJob, so its pods are checked apart.
 RAY_JOB_STAND_IN = """
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
