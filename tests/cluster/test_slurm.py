@@ -21,7 +21,7 @@ def test_a_gpu_array_survives_its_time_limit_and_pre_emption_on_a_real_slurm(
     if not shutil.which("slurmd") or os.geteuid():
         missing_program("Slurm, run as root,")
     store, logs = tmp_path / AWKWARD / "store", tmp_path / AWKWARD / "logs"
-    monkeypatch.setenv("STAND_IN_DELAY", "1")
+    monkeypatch.setenv("STAND_IN_DELAY", "1.5")
     with slurm_cluster() as configuration:
         monkeypatch.setenv("SLURM_CONF", configuration)
         submitted = finish(
