@@ -80,7 +80,10 @@ def test_a_killed_run_is_listed_and_resumes_without_its_data_files(prefect, endp
     assert cli("resume", "latest", "--store", store, "--json").json()["benchmarks"][FULL]["answered"] == 60
 
 
-def test_ctrl_c_in_python_saves_and_then_raises(evaluate, endpoint, store, rows):
+def test_ctrl_c_in_python_saves_and_then_raises(evaluate, endpoint, store, rows, request):
+    # A shell starts background jobs, and so perhaps these tests, with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     endpoint.delay = 0.2
     main = threading.main_thread().ident
     endpoint.behaviour = lambda _: signal.pthread_kill(main, signal.SIGINT) if endpoint.requests == 5 else None
