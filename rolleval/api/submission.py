@@ -1,6 +1,5 @@
 """Prepare a run on a machine that has the internet, and hand it to Slurm."""
 
-import shlex
 from pathlib import Path
 
 from rolleval.cluster import slurm
@@ -10,6 +9,7 @@ from rolleval.inference.local.weights import download_weights
 from rolleval.pipeline.parts import share_of_concurrency
 from rolleval.pipeline.prepare import api_key_of, draft_run, record_run
 from rolleval.results import Record
+from rolleval.store.runs import command_for
 
 
 class Submission(Record):
@@ -51,7 +51,7 @@ def submit_to_slurm(config: RunConfig, options: slurm.SlurmOptions, *, dry_run: 
         run_id=manifest.run_id,
         array_job=array_job,
         merge_job=merge_job,
-        show_command=shlex.join(["rolleval", "show", manifest.run_id, "--store", store.uri]),
+        show_command=command_for("show", manifest.run_id, store.uri),
         part_script=scripts.part,
         merge_script=scripts.merge,
     )

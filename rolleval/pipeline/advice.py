@@ -1,7 +1,6 @@
 """What a reader of the scores must know, and what to do about it."""
 
 import json
-import shlex
 import time
 from collections.abc import Iterator, Mapping
 
@@ -10,6 +9,7 @@ from rolleval.pipeline.plan import Plan
 from rolleval.results import BenchmarkResult
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
+from rolleval.store.runs import command_for
 from rolleval.text import counted, duration, excerpt
 
 _MANY = 0.05
@@ -29,7 +29,7 @@ def reuse_notice(manifest: Manifest, plan: Plan) -> str | None:
 def warnings_for(
     store: Store, manifest: Manifest, results: Mapping[str, BenchmarkResult], seen: Mapping[str, list[str]]
 ) -> list[str]:
-    export = shlex.join(["rolleval", "export", manifest.run_id, "--store", store.uri])
+    export = command_for("export", manifest.run_id, store.uri)
     return [
         *_about_rows(manifest, results, export),
         *_about_replies(manifest, results, seen, export),

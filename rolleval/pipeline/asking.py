@@ -130,8 +130,8 @@ class Asker:
             self._save(shelf, answers)
 
     def _submit(self, job: Job) -> tuple[Batch, dict[str, Row]]:
-        questions = enumerate(load_questions(self._store, job.shard, self._keys))
-        missing = [(place, question) for place, question in questions if job.missing >> place & 1]
+        questions = load_questions(self._store, job.shard, self._keys)
+        missing = [(place, questions[place]) for place in job.missing_rows()]
         # In this order, prompts that start alike follow one another and hit the server's prefix cache.
         missing.sort(key=lambda entry: [message["content"] for message in entry[1].messages])
         benchmark = benchmark_named(job.shard.benchmark)

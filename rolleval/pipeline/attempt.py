@@ -48,3 +48,7 @@ class Attempt:
     result: RunResult | None = None
     """Set as soon as it is known, which may be long before Prefect has been told."""
     started: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds(self) -> float:
+        return round(time.monotonic() - self.started, 2)

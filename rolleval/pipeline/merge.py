@@ -1,6 +1,5 @@
 """Add up what the scoring of each shelf found, and write `metrics.json`."""
 
-import time
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -44,7 +43,7 @@ def merge(
         reused_newest=newest,
         asked=attempt.progress.asked,
         retries=attempt.progress.retries,
-        seconds=round(time.monotonic() - attempt.started, 2),
+        seconds=attempt.seconds,
         usage=Usage(**sum((found.usage for found in findings), Counter())),
         billed=Usage(**sum((found.billed for found in findings), Counter())),
         served_models=seen.get("served_model", []),

@@ -1,6 +1,5 @@
 """`--part I/N`: jobs that divide one run among them with no coordinator."""
 
-import time
 from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby
@@ -71,7 +70,11 @@ def begin_part(store: Store, manifest: Manifest, plan: Plan, attempt: Attempt, p
     parts.save_receipt(store, manifest.run_id, PartResult(index=part.index, count=part.count, complete=False))
     run_rows, jobs = manifest.rows, []
     for job in plan.jobs:
-        own = (row for row in _rows_of(job) if part_of_row(job.shard.run_row + row, run_rows, part.count) == part.index)
+        own = (
+            row
+            for row in job.missing_rows()
+            if part_of_row(job.shard.run_row + row, run_rows, part.count) == part.index
+        )
         if mask := sum(1 << row for row in own):
             jobs.append(replace(job, missing=mask))
     return replace(plan, jobs=jobs)
@@ -85,8 +88,7 @@ def end_part(store: Store, manifest: Manifest, share: Plan, attempt: Attempt, pa
     result = runs.unscored_result(store, manifest, None if is_done else attempt.stop.reason)
     figures = {"reused": share.reused.total(), "asked": progress.asked, "retries": progress.retries}
     command = f"{result.resume_command} --part {part.index}/{part.count}"
-    seconds = round(time.monotonic() - attempt.started, 2)
-    return result.model_copy(update={**figures, "seconds": seconds, "part": receipt, "resume_command": command})
+    return result.model_copy(update={**figures, "seconds": attempt.seconds, "part": receipt, "resume_command": command})
 
 
 def what_is_missing(store: Store, manifest: Manifest, plan: Plan) -> RunResult:
@@ -107,12 +109,12 @@ def _missing_rows(plan: Plan, manifest: Manifest, part_count: int | None) -> lis
         by_subset[job.shard.benchmark, job.shard.subset].append(job)
     missing = []
     for (benchmark, subset), jobs in by_subset.items():
-        places = [job.shard.first_row + row for job in jobs for row in _rows_of(job)]
+        places = [job.shard.first_row + row for job in jobs for row in job.missing_rows()]
         streaks = ([place for _, place in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0]))
         owners = {
             part_of_row(job.shard.run_row + row, run_rows, part_count)
             for job in jobs
-            for row in _rows_of(job)
+            for row in job.missing_rows()
             if part_count
         }
         ranges = [(streak[0], streak[-1]) for streak in streaks]
@@ -120,7 +122,3 @@ def _missing_rows(plan: Plan, manifest: Manifest, part_count: int | None) -> lis
             MissingRows(benchmark=benchmark, subset=subset, rows=len(places), ranges=ranges, parts=sorted(owners))
         )
     return missing
-
-
-def _rows_of(job: Job) -> list[int]:
-    return [row for row in range(job.shard.rows) if job.missing >> row & 1]

@@ -30,6 +30,9 @@ class Job:
     def size(self) -> int:
         return self.missing.bit_count()
 
+    def missing_rows(self) -> list[int]:
+        return [row for row in range(self.shard.rows) if self.missing >> row & 1]
+
 
 @dataclass(frozen=True)
 class Copy:

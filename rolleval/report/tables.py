@@ -1,12 +1,11 @@
 """A result as compact terminal tables."""
 
-import shlex
-
 from rich.console import Console
 
 from rolleval.benchmarks.arxivroll import TASK_NAMES
 from rolleval.report.terminal import print_table, say
 from rolleval.results import STATUSES, BenchmarkResult, GroupResult, Metric, Preview, RunResult
+from rolleval.store.runs import command_for
 from rolleval.text import counted, duration, excerpt
 
 _METRIC_NAMES = {"acc_subset_mean": "mean over subsets"}
@@ -43,7 +42,7 @@ def print_result(console: Console, result: RunResult) -> None:
             console,
             f"Part {result.part.index} of {result.part.count} is {state}: it asked {counted(result.asked, 'row')}.",
         )
-        merge = shlex.join(["rolleval", "merge", result.run_id, "--store", result.store])
+        merge = command_for("merge", result.run_id, result.store)
         say(console, f"When all parts are done: {merge}")
     elif result.missing:
         rows = [[m.benchmark, m.subset, _ranges(m.ranges), f"{m.rows:,}"] for m in result.missing]

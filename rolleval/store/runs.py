@@ -74,4 +74,9 @@ def unscored_result(store: Store, manifest: Manifest, stopped: str | None = None
 
 
 def resume_command(store: Store, run_id: str) -> str:
-    return shlex.join(["rolleval", "resume", run_id, "--store", store.uri])
+    return command_for("resume", run_id, store.uri)
+
+
+def command_for(verb: str, run_id: str, location: str) -> str:
+    """A command about a run, quoted so that a user can paste it."""
+    return shlex.join(["rolleval", verb, run_id, "--store", location])

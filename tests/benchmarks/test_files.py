@@ -7,8 +7,6 @@ import re
 import tempfile
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +14,7 @@ from hypothesis import strategies as st
 from rolleval import InputError
 from rolleval.benchmarks.fields import MAX_ROW_CHARS
 from rolleval.benchmarks.sources import json_rows
-from tests.support import FULL, files_in, mera_rows, pinned_rows, write_jsonl
+from tests.support import FULL, files_in, mera_rows, parquet, pinned_rows, write_jsonl
 
 ROWS = [
     {
@@ -38,12 +36,6 @@ def table(rows=ROWS, delimiter=",", **options):
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
-
-
-def parquet(rows):
-    sink = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows), sink)
-    return sink.getvalue()
 
 
 def save(folder, name, content):

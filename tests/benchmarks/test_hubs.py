@@ -1,24 +1,15 @@
 """The real hub clients against loopback stand-ins. They read their address at import, hence the subprocesses."""
 
-import io
 import json
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from rolleval.benchmarks.arxivroll_names import repo_of
 from testkit.hubs import HuggingFaceStandIn, ModelScopeStandIn, commit_of
 from testkit.rows import generate, published_counts
-from tests.support import FULL, finish, mera_rows, start
+from tests.support import FULL, finish, mera_rows, parquet, start
 
 TRAIN = "data/train-00000-of-00001.parquet"
-
-
-def parquet(rows):
-    sink = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(list(rows)), sink)
-    return sink.getvalue()
 
 
 def arxiv_repos(counts, compact=False):
