@@ -1,6 +1,7 @@
 """What a user can ask of a run. Flags, config files and Python all end up as a `RunConfig`."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -101,11 +102,23 @@ def _part(text: str) -> str:
     return f"{int(match[1]) or int(match[2])}/{int(match[2])}"
 
 
+def _price(value: Any) -> Any:
+    amounts = value.replace("$", "").split(",") if isinstance(value, str) else value
+    try:
+        pair = tuple(float(_not_boolean(amount)) for amount in amounts)
+    except (TypeError, ValueError, OverflowError):
+        pair = ()
+    if len(pair) != 2 or not all(0 <= amount < math.inf for amount in pair):
+        raise ValueError("must be IN,OUT: the dollars for a million prompt and reply tokens, such as 0.15,0.60")
+    return pair
+
+
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Location = Annotated[str, StringConstraints(min_length=1), BeforeValidator(_path_as_text)]
 _Names = Annotated[list[str], BeforeValidator(_split_names)]
 _Count = Annotated[int, BeforeValidator(_not_boolean)]
 _Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
+_Positive = Annotated[_Number, Field(gt=0)]
 
 
 class Options(BaseModel):
@@ -151,8 +164,15 @@ class RunConfig(DataConfig):
     server_command: _Text | None = None
     server_args: _Text | None = None
     trust_remote_code: bool = False
-    timeout: Annotated[_Number, Field(gt=0)] | None = None
+    timeout: _Positive | None = None
     max_retries: _Count = Field(default=10, ge=0, le=1000)
+    rpm: _Positive | None = None
+    tpm: _Positive | None = None
+    precision: _Number | None = None
+    seed: _Count = Field(default=0, ge=0, lt=2**63)
+    price: Annotated[tuple[float, float], BeforeValidator(_price)] | None = None
+    max_cost: Annotated[_Number, Field(ge=0)] | None = None
+    batch: bool = False
 
     # These two belong to one attempt, so a manifest does not keep them.
     part: Annotated[_Text, AfterValidator(_part)] | None = Field(default=None, exclude=True)
@@ -176,6 +196,13 @@ class RunConfig(DataConfig):
         if 1 <= number < 2**53 and number == int(number):
             return int(number)
         raise ValueError("must be a whole number of rows from 1 up, or a share between 0 and 1")
+
+    @field_validator("precision")
+    @classmethod
+    def _half_width(cls, precision: float | None) -> float | None:
+        if precision is not None and not 0 < precision < 0.5:
+            raise ValueError("must be between 0 and 0.5: 0.01 means one percentage point either way")
+        return precision
 
     @field_validator("extra_body", mode="before")
     @classmethod

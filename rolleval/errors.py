@@ -16,6 +16,21 @@ class StoreError(RollevalError):
     """The store could not be read or written."""
 
 
+class MissingFileError(StoreError):
+    """A file that the store should hold is not there."""
+
+
+class DamagedFileError(StoreError):
+    """A file was read whole, and is not what was written."""
+
+    def __init__(self, location: str, reason: str) -> None:
+        super().__init__(location, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is damaged ({self.reason}); `rolleval verify --repair` sets it aside"
+
+
 def install_hint(extra: str) -> str:
     return f'In a clone of rolleval, run: pip install ".[{extra}]"'
 

@@ -36,10 +36,34 @@ class GroupResult(Record):
     """None where no row has a key."""
 
 
+class Sample(Record):
+    """The scores estimate those of `population` rows from some of them."""
+
+    population: int
+    precision: float
+    seed: int
+
+
 class BenchmarkResult(GroupResult):
     title: str
+    sample: Sample | None = None
     groups: dict[str, dict[str, GroupResult]]
     """By dimension, such as `task`, then by value, such as `c`."""
+
+
+class Price(Record):
+    """Dollars for a million tokens."""
+
+    input: float
+    cached_input: float
+    output: float
+    source: str
+
+    def of(self, prompt_tokens: int, cached_tokens: int, completion_tokens: int, *, is_batched: bool = False) -> float:
+        """The cached tokens are among the prompt's, and a batch costs half."""
+        cached_tokens = min(cached_tokens, prompt_tokens)
+        prompt = (prompt_tokens - cached_tokens) * self.input + cached_tokens * self.cached_input
+        return (prompt + completion_tokens * self.output) / 1e6 / (1 + is_batched)
 
 
 class Usage(Record):
@@ -49,6 +73,9 @@ class Usage(Record):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    cached_tokens: int = 0
+    dollars: float | None = None
+    """None where the price is unknown, or the endpoint left some token counts out."""
 
 
 class PartResult(Record):
@@ -92,6 +119,7 @@ class RunResult(Record):
     """Of all the answers that the scores rest on."""
     billed: Usage = Usage()
     """Of the answers that this run asked for itself, over all its attempts."""
+    price: Price | None = None
     served_models: list[str] = []
     system_fingerprints: list[str] = []
     warnings: list[str] = []
@@ -116,6 +144,8 @@ class BenchmarkPreview(Record):
     """Less than `rows - cached` where rows repeat."""
     estimated_prompt_tokens: int
     max_completion_tokens: int
+    estimated_prompt_dollars: float | None = None
+    max_completion_dollars: float | None = None
 
 
 class Preview(Record):
@@ -123,7 +153,30 @@ class Preview(Record):
 
     dry_run: bool = True
     model: str
+    price: Price | None = None
     benchmarks: dict[str, BenchmarkPreview]
     prompts: dict[str, str]
     """One of each kind."""
     warnings: list[str]
+
+
+class Problem(Record):
+    path: str
+    problem: str
+    set_aside: bool = False
+
+
+class Verification(Record):
+    """What `verify` found."""
+
+    ok: bool
+    store: str
+    files: int
+    runs: int
+    answers: int
+    """Keys that have a reply."""
+    answered_twice: int
+    """Further replies to those keys, as when two runs asked at once. The earliest counts."""
+    set_aside: int
+    """Files in `damaged/`."""
+    problems: list[Problem]

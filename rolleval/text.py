@@ -1,5 +1,6 @@
 """Put other people's text into messages and onto terminals, where it must stay text."""
 
+import math
 import re
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,6 +19,15 @@ def excerpt(text: str, limit: int = 400) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def dollars(amount: float | None) -> str:
+    """Small amounts keep two digits, so that none reads as nothing."""
+    if amount is None:
+        return "unknown"
+    places = 2 if amount >= 0.1 or amount <= 0 else min(10, 1 - math.floor(math.log10(amount)))
+    whole, _, fraction = f"{amount:,.{places}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
 
 
 def duration(seconds: float) -> str:

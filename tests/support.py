@@ -66,7 +66,7 @@ def pinned_rows(store, dataset, source=None, *, refresh=False, **options):
         subset.name: [
             row
             for part, count in enumerate(subset.part_rows)
-            for row, _ in load_rows(opened, rows_path(dataset, subset.revision, subset.name, part), count)
+            for row, _ in load_rows(opened, rows_path(dataset, subset.revision, subset.name, part), range(count))
         ]
         for subset in pinned.subsets
     }

@@ -18,10 +18,15 @@ def run(config: RunConfig) -> RunResult:
 
 
 def resume(
-    run_id: str = "latest", *, store: str | os.PathLike[str] | None = None, api_key: str | None = None
+    run_id: str = "latest",
+    *,
+    store: str | os.PathLike[str] | None = None,
+    api_key: str | None = None,
+    max_cost: float | None = None,
 ) -> RunResult:
-    """Go on with a run, named by its id, a prefix of it, or `latest`."""
-    return _finish(resumed(os.fspath(store or default_store()), run_id, {"api_key": api_key}))
+    """Go on with a run, named by its id, a prefix of it, or `latest`. `max_cost` replaces its cap."""
+    changes = {"api_key": api_key, **({} if max_cost is None else {"max_cost": max_cost})}
+    return _finish(resumed(os.fspath(store or default_store()), run_id, changes))
 
 
 def _finish(execution: Execution) -> RunResult:

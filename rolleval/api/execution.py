@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any
 
 from rolleval.config import RunConfig
+from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.pipeline.attempt import Attempt, Progress
 from rolleval.pipeline.parts import shared_run
 from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run
@@ -28,13 +29,21 @@ from rolleval.text import counted
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_PREFECT_PATIENCE_SECONDS = 30
+_PREFECT_PATIENCE_SECONDS = 20
 _URGENT_SECONDS = 5
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Execution:
-    def __init__(self, store: Store, manifest: Manifest, attempt: Attempt, known: RunResult | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        manifest: Manifest,
+        attempt: Attempt,
+        known: RunResult | None = None,
+        server: TemporaryServer | None = None,
+    ) -> None:
+        self._server = server or TemporaryServer()
         self._store = store
         self._manifest = manifest
         self._attempt = attempt
@@ -82,10 +91,13 @@ class Execution:
 
     def _work(self, outcome: Future[RunResult]) -> None:
         try:
-            # Prefect takes seconds to import, which commands that only read the store must not pay.
-            from rolleval.flows.launch import launch
+            with self._server:
+                self._server.start_if_likely_needed()
+                # Prefect takes seconds to import, which commands that only read the store must not pay.
+                from rolleval.flows.launch import launch
 
-            outcome.set_result(launch(self._store, self._manifest, self._attempt))
+                result = launch(self._store, self._manifest, self._attempt, self._server)
+            outcome.set_result(result)
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -114,13 +126,20 @@ class Execution:
 
 def started(config: RunConfig) -> Execution:
     began = time.monotonic()
-    store, manifest = draft_run(config)
-    if config.part:
-        manifest = shared_run(store, manifest, config)
+    server = TemporaryServer()
+    try:
+        server.start_if_likely_needed()
+        store, manifest = draft_run(config)
+        if config.part:
+            manifest = shared_run(store, manifest, config)
+        record_run(store, manifest)
+    except BaseException:
+        server.close()
+        raise
     attempt = Attempt(config.model_copy(update={"backend": manifest.config["backend"]}), started=began)
-    record_run(store, manifest)
-    log.info("Run %s: %s on %s.", manifest.run_id, config.model, counted(manifest.rows, "row"))
-    return Execution(store, manifest, attempt)
+    rows = f"{'at most ' if manifest.sampling else ''}{counted(manifest.rows, 'row')}"
+    log.info("Run %s: %s on %s.", manifest.run_id, config.model, rows)
+    return Execution(store, manifest, attempt, server=server)
 
 
 def resumed(location: str, reference: str, changes: Mapping[str, Any]) -> Execution:

@@ -6,7 +6,7 @@ from rolleval.cluster import slurm
 from rolleval.config import Part, RunConfig
 from rolleval.errors import InputError
 from rolleval.inference.local.weights import download_weights
-from rolleval.pipeline.parts import share_of_concurrency
+from rolleval.pipeline.parts import share_of_limits
 from rolleval.pipeline.prepare import api_key_of, draft_run, record_run
 from rolleval.results import Record
 from rolleval.store.runs import command_for
@@ -24,7 +24,9 @@ class Submission(Record):
 def submit_to_slurm(config: RunConfig, options: slurm.SlurmOptions, *, dry_run: bool) -> Submission:
     if config.part or config.ray:
         raise InputError("part and ray do not apply to submit slurm: --parts sets the number of jobs")
-    share_of_concurrency(config, Part(1, options.parts))
+    if config.batch:
+        raise InputError("--batch leaves the work to the provider, so it needs no cluster: use rolleval run")
+    share_of_limits(config, Part(1, options.parts))
     gpus = (0 if config.api_url else config.tensor_parallel) if options.gpus is None else options.gpus
     if gpus and not config.api_url and config.backend == "auto":
         # The login node has no GPU to go by.

@@ -1,6 +1,7 @@
 """Rows to and from the Parquet parts that pin them."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import orjson
@@ -33,9 +34,10 @@ def stored(row: Row) -> StoredRow:
     return StoredRow(row.row_id, row_hash, row.instruction, inputs, row.letters, row.target, meta)
 
 
-def load_rows(store: Store, path: str, count: int) -> list[tuple[Row, str]]:
-    """The first `count` rows of a part, each with its hash."""
-    table = parquet.read_part(store, path, StoredRow._fields).slice(0, count)
+def load_rows(store: Store, path: str, places: Sequence[int]) -> list[tuple[Row, str]]:
+    """The rows at these places in a part, each with its hash."""
+    table = parquet.read_part(store, path, StoredRow._fields)
+    table = table.slice(places.start, len(places)) if isinstance(places, range) else table.take(list(places))
     return [
         (Row(row_id, instruction, orjson.loads(inputs), letters, target, orjson.loads(meta)), row_hash)
         for row_id, row_hash, instruction, inputs, letters, target, meta in zip(

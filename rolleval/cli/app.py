@@ -1,5 +1,6 @@
 """The commands, and what each kind of error does to the exit status."""
 
+import errno
 import logging
 import os
 import signal
@@ -32,6 +33,7 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
     result_commands.export,
     data_commands.datasets,
     data_commands.fetch,
+    data_commands.verify,
 )
 for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)
@@ -56,6 +58,12 @@ def execute(arguments: list[str]) -> int:
         # The reader has what it wanted, as with `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        # Scratch files are written in many places, and all fail alike.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        say(notices, f"rolleval: {error.strerror}: {error.filename or 'in the temporary folder (TMPDIR)'}", "red")
+        return BAD_INPUT
 
 
 def _set_up_process() -> None:

@@ -1,4 +1,4 @@
-"""`datasets` and `fetch`."""
+"""`datasets`, `fetch` and `verify`."""
 
 from typing import Annotated, Any
 
@@ -8,6 +8,7 @@ from rolleval.benchmarks import catalog
 from rolleval.cli import options, output
 from rolleval.cli.options import JsonFlag, StoreFlag
 from rolleval.config import DataConfig, default_store, validated
+from rolleval.report.tables import print_verification
 from rolleval.report.terminal import print_table, say
 from rolleval.store.datasets import read_listing
 from rolleval.store.files import Store, open_store
@@ -48,6 +49,23 @@ def fetch(
         say(output.results, f"{pinned.benchmark.name}: {rows} of {where} are pinned in {opened.uri}.")
         for warning in (warning for subset in pinned.subsets for warning in subset.warnings):
             say(output.notices, f"Warning: {warning}", "yellow")
+
+
+def verify(
+    *,
+    repair: Annotated[bool, Parameter(help="Move damaged files to damaged/, so that runs make them anew.")] = False,
+    store: StoreFlag = None,
+    json: JsonFlag = False,
+) -> int:
+    """Read every file of a store, and check that they agree. Exit status: 0 sound, 1 not."""
+    from rolleval.pipeline.verification import verify_store
+
+    found = verify_store(open_store(store or default_store()), repair=repair)
+    if json:
+        output.print_json(found.model_dump(mode="json"))
+    else:
+        print_verification(output.results, found)
+    return output.COMPLETE if found.ok else output.INCOMPLETE
 
 
 def _entry(store: Store, name: str) -> dict[str, Any]:

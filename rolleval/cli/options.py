@@ -9,9 +9,11 @@ from cyclopts import Group, Parameter
 from rolleval.config import DEFAULT_MAX_TOKENS, Backend, Dtype, Hub, Split
 from rolleval.errors import InputError
 
-_MODEL, _LOCAL, _ROWS, _GENERATION, _REQUESTS, _SPREAD = (
+_MODEL, _LOCAL, _ROWS, _GENERATION, _REQUESTS, _COST, _SPREAD = (
     Group(name, sort_key=place)
-    for place, name in enumerate(("Model", "Local model", "Rows", "Generation", "Requests", "More than one machine"))
+    for place, name in enumerate(
+        ("Model", "Local model", "Rows", "Generation", "Requests", "Cost", "More than one machine")
+    )
 )
 
 StoreFlag = Annotated[
@@ -71,6 +73,10 @@ class SelectionFlags:
     """arxivrollbench, arxivrollbench_full, rubin, newreasoning or sample. Required."""
     limit: str | None = None
     """Take the first N rows of each subset, or a share such as 0.1."""
+    precision: float | None = None
+    """Ask a random sample, until the 95% interval reaches this far either way, such as 0.01."""
+    seed: int | None = None
+    """For the sample. Default: 0."""
 
 
 @Parameter(name="*", group=_GENERATION)
@@ -97,11 +103,26 @@ class RequestFlags:
     api_key: str | None = None
     """Default: OPENAI_API_KEY."""
     concurrency: int | None = None
-    """Requests at a time. Default: 32 for an API, 512 for each vLLM replica."""
+    """Requests at a time. Default: what an API is found to take; 512 for each vLLM replica."""
     timeout: float | None = None
     """Seconds that one request may take. Default: 600 for an API."""
     max_retries: int | None = None
     """Retries before a row counts as failed. Default: 10."""
+    rpm: float | None = None
+    """The most requests in a minute."""
+    tpm: float | None = None
+    """The most tokens in a minute, prompts and replies together."""
+
+
+@Parameter(name="*", group=_COST)
+@dataclass(kw_only=True)
+class CostFlags:
+    price: str | None = None
+    """IN,OUT: dollars for a million prompt and reply tokens. Default: the provider's list price, if known."""
+    max_cost: float | None = None
+    """Dollars that the run may spend over all its attempts, requests in flight included."""
+    batch: bool | None = None
+    """Use the OpenAI Batch API: half the price, within 24 hours."""
 
 
 @Parameter(name="*", group=_SPREAD)
@@ -124,12 +145,15 @@ class RunFlags:
     sources: SourceFlags | None = None
     generation: GenerationFlags | None = None
     requests: RequestFlags | None = None
+    cost: CostFlags | None = None
     store: StoreFlag = None
 
 
 def given_for_run(flags: RunFlags | None) -> dict[str, Any]:
     flags = flags or RunFlags()
-    values = given(flags.model, flags.local, flags.selection, flags.sources, flags.generation, flags.requests)
+    values = given(
+        flags.model, flags.local, flags.selection, flags.sources, flags.generation, flags.requests, flags.cost
+    )
     return values if flags.store is None else {**values, "store": flags.store}
 
 

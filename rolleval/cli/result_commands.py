@@ -93,7 +93,7 @@ def _entry(store: Store, run_id: str) -> dict[str, Any] | None:
         "model": manifest.model.name,
         "datasets": manifest.config["datasets"],
         "constrained": manifest.settings.constrain,
-        "rows": manifest.rows,
+        "rows": sum(benchmark.rows for benchmark in result.benchmarks.values()) or manifest.rows,
         "complete": result.complete,
         "status": "complete" if result.complete else "incomplete",
         "metrics": {name: benchmark.model_dump()["metrics"] for name, benchmark in result.benchmarks.items()},

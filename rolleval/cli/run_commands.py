@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
@@ -21,7 +22,7 @@ def run(
     flags: options.RunFlags | None = None,
     spread: options.SpreadFlags | None = None,
     config: ConfigFlag = None,
-    dry_run: Annotated[bool, Parameter(help="Show rows, cached answers, tokens and prompts; ask nothing.")] = False,
+    dry_run: Annotated[bool, Parameter(help="Show rows, cached answers, cost and prompts; ask nothing.")] = False,
     json: JsonFlag = False,
 ) -> int:
     """Evaluate a model, asking only for the answers that the store lacks.
@@ -52,6 +53,7 @@ def resume(
     /,
     *,
     requests: options.RequestFlags | None = None,
+    cost: options.CostFlags | None = None,
     spread: options.SpreadFlags | None = None,
     api_url: Annotated[str | None, Parameter(help="A new address, for a run started with --model-id.")] = None,
     store: StoreFlag = None,
@@ -60,7 +62,7 @@ def resume(
     """Go on with an incomplete run, on the rows and with the settings that it began with."""
     from rolleval.api.execution import resumed
 
-    changes = options.given(requests, spread) | hidden_key() | ({"api_url": api_url} if api_url else {})
+    changes = options.given(requests, cost, spread) | hidden_key() | ({"api_url": api_url} if api_url else {})
     return finish(resumed(store or default_store(), run, changes), json)
 
 
@@ -73,7 +75,8 @@ def hidden_key() -> dict[str, Any]:
 def finish(execution: "Execution", as_json: bool) -> int:
     from rolleval.report.progress import progress_display
 
-    with progress_display(output.notices) as show:
+    # Ray prints its warnings to standard output, which is for the result alone.
+    with redirect_stdout(sys.stderr), progress_display(output.notices) as show:
         result = execution.finish(show)
     status = output.present(result, as_json=as_json)
     if execution.is_abandoned:

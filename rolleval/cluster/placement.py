@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rolleval.config import RunConfig
+from rolleval.config import Part, RunConfig
 from rolleval.errors import InputError
-from rolleval.inference.endpoint import API_CONCURRENCY
+from rolleval.pipeline.parts import share_of_limits
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,9 @@ def places_for(nodes: Sequence[Mapping[str, Any]], config: RunConfig) -> list[Pl
     # A head that offers no CPUs is there only to coordinate.
     working = [node for node in alive if node["Resources"].get("CPU")] or alive
     if config.api_url:
-        total = config.concurrency or API_CONCURRENCY
-        working = working[:total]
-        return [
-            _place(node, 0, total // len(working) + (number < total % len(working)))
-            for number, node in enumerate(working)
-        ]
+        working = working[: config.concurrency]
+        shares = (share_of_limits(config, Part(number, len(working))) for number in range(1, len(working) + 1))
+        return [_place(node, 0, share.concurrency) for node, share in zip(working, shares, strict=True)]
     gpus = [int(node["Resources"].get("GPU", 0)) for node in alive]
     if not any(gpus):
         return [_place(node, 0, config.concurrency) for node in working]

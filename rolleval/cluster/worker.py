@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from rolleval.config import RunConfig
 from rolleval.errors import RollevalError
 from rolleval.pipeline.asking import Asker, open_asker
-from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.attempt import Attempt, Counts
 from rolleval.pipeline.plan import Job, Plan, still_missing
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
@@ -20,8 +20,7 @@ from rolleval.store.manifest import Manifest
 class Status:
     is_ready: bool
     has_room: bool
-    counts: tuple[int, int, int, int]
-    """Asked, retries, scored and correct, since the worker began."""
+    counts: Counts
     notices: list[tuple[int, str]]
     stop_reason: str | None
     is_bad_input: bool
@@ -31,11 +30,11 @@ class Status:
 class Worker:
     """A threaded actor: `ask` runs once for each open job, beside the calls that watch and stop it."""
 
-    def __init__(self, store: str, manifest: Manifest, plan: Plan, config: RunConfig) -> None:
+    def __init__(self, store: str, manifest: Manifest, plan: Plan, config: RunConfig, allowance: float | None) -> None:
         self._store = Store(store)
         self._manifest = manifest
         self._plan = plan
-        self._attempt = Attempt(config)
+        self._attempt = Attempt(config, allowance=allowance)
         self._stop = self._attempt.stop
         self._stack = ExitStack()
         self._asker: Asker | None = None
@@ -68,12 +67,11 @@ class Worker:
         return asked
 
     def status(self) -> Status:
-        progress = self._attempt.progress
         records = [self._records.get() for _ in range(self._records.qsize())]
         return Status(
             is_ready=self._asker is not None,
             has_room=self._asker is not None and self._asker.is_running_low,
-            counts=(progress.asked, progress.retries, progress.scored, progress.correct),
+            counts=self._attempt.progress.counts,
             notices=[(record.levelno, record.getMessage()) for record in records],
             stop_reason=self._stop.reason,
             is_bad_input=self._stop.is_bad_input,

@@ -1,29 +1,30 @@
 """The `evaluate` flow: plan, one task a shard, score, merge."""
 
 import logging
-from functools import partial
-from typing import Any
 
 from prefect import flow, get_run_logger
 from prefect.task_runners import ThreadPoolTaskRunner
-from prefect.utilities.annotations import opaque
 
-from rolleval.errors import InputError, RollevalError, StoreError
-from rolleval.flows.ray_cluster import ray_cluster
-from rolleval.pipeline.advice import reuse_notice
-from rolleval.pipeline.asking import MAX_OPEN_JOBS, open_asker
+from rolleval.errors import RollevalError, StoreError
+from rolleval.flows.asking import ask_all, asking_in_steps
+from rolleval.pipeline.advice import notices_before_asking, reuse_notice
+from rolleval.pipeline.asking import MAX_OPEN_JOBS
 from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.looks import first_look, next_look
 from rolleval.pipeline.parts import begin_part, end_part, what_is_missing
 from rolleval.pipeline.plan import Plan
 from rolleval.pipeline.prepare import config_to_resume
 from rolleval.pipeline.shards import shards_by_shelf
 from rolleval.results import RunResult
 from rolleval.store import runs
+from rolleval.store.answer_index import LostAnswersError
 from rolleval.store.files import open_store, unique_name
-from rolleval.tasks.context import CURRENT, RunContext, entered
-from rolleval.tasks.steps import ask_shard, merge_scores, plan_run, score_subset, share_answers
+from rolleval.tasks.context import CURRENT, RunContext, as_is, entered
+from rolleval.tasks.steps import merge_scores, plan_run, score_look, score_subset, share_answers
 
 log = logging.getLogger(__name__)
+
+_MOST_DAMAGED_PARTS = 100
 
 
 class IncompleteRunError(RollevalError):
@@ -66,64 +67,66 @@ def _context_for(location: str, run_id: str) -> RunContext:
 
 
 def _evaluate(run: RunContext) -> RunResult:
-    stop, part = run.attempt.stop, run.attempt.config.share
-    run.attempt.progress.phase = "planning"
+    """Damage in a part's text shows only when it is scored. The part is then set aside, and its rows are asked."""
+    manifest, config = run.manifest, run.attempt.config
+    while True:
+        known_damage = len(run.store.set_aside_paths)
+        try:
+            return _ask_and_score(run)
+        except LostAnswersError:
+            if len(run.store.set_aside_paths) == known_damage or known_damage > _MOST_DAMAGED_PARTS:
+                raise
+            run.manifest, run.attempt.config = manifest, config
+
+
+def _ask_and_score(run: RunContext) -> RunResult:
+    attempt, part = run.attempt, run.attempt.config.share
+    attempt.progress.phase = "planning"
     plan: Plan = plan_run()
-    if stop.is_set:
-        return runs.unscored_result(run.store, run.manifest, stop.reason)
-    if run.attempt.only_merges:
-        return what_is_missing(run.store, run.manifest, plan) if plan.jobs else _score(run, plan)
-    if notice := reuse_notice(run.manifest, plan):
+    if attempt.stop.is_set:
+        return runs.unscored_result(run.store, run.manifest, attempt.stop.reason)
+    if attempt.only_merges and plan.jobs:
+        return what_is_missing(run.store, run.manifest, plan)
+    for notice in () if attempt.only_merges else notices_before_asking(run.store, run.manifest, plan, attempt.config):
         log.warning("%s", notice)
     if part:
-        share = begin_part(run.store, run.manifest, plan, run.attempt, part)
-        _ask(run, share)
-        return end_part(run.store, run.manifest, share, run.attempt, part)
-    _ask(run, plan)
+        share = begin_part(run.store, run.manifest, plan, attempt, part)
+        ask_all(run, share)
+        return end_part(run.store, run.manifest, share, attempt, part)
+    if run.manifest.sampling:
+        return _score(run, _sample(run, plan, run.manifest.sampling.precision))
+    ask_all(run, plan)
     return _score(run, plan)
 
 
-def _ask(run: RunContext, plan: Plan) -> None:
-    if plan.jobs and (address := run.attempt.config.ray):
-        run.attempt.progress.phase = "joining"
-        with ray_cluster(address):
-            # Ray is an extra, and reads some settings when it is imported.
-            from rolleval.flows.ray_fan_out import fan_out_on_ray
-
-            fan_out_on_ray(run, plan)
-    elif plan.jobs:
-        _fan_out(run, plan)
-    if run.attempt.stop.is_bad_input:
-        raise InputError(run.attempt.stop.reason)
+def _sample(run: RunContext, most: Plan, precision: float) -> Plan:
+    """Leaves the last look as the run's manifest, and returns its plan."""
+    # There, each look would load the model anew or take a day. The looks then only choose what is scored.
+    if is_asked_at_once := bool(run.attempt.config.ray or run.attempt.config.batch):
+        ask_all(run, most)
+    with asking_in_steps(run, most) as ask:
+        look = first_look(run.manifest, precision)
+        while True:
+            run.manifest = look
+            plan: Plan = plan_run()
+            if not is_asked_at_once:
+                ask(plan)
+            if run.attempt.stop.is_set or not (larger := next_look(look, score_look(as_is(plan)), precision)):
+                break
+            look = larger
+    if not run.attempt.only_merges and (notice := reuse_notice(look, plan)):
+        log.warning("%s", notice)
+    return plan
 
 
 def _score(run: RunContext, plan: Plan) -> RunResult:
     run.attempt.progress.phase = "scoring"
     if plan.copies:
-        share_answers(_as_is(plan))
+        share_answers(as_is(plan))
     scoring_id, findings = unique_name(), []
     for shards in shards_by_shelf(run.manifest).values():
         if run.attempt.stop.is_urgent:
             return runs.unscored_result(run.store, run.manifest, run.attempt.stop.reason)
-        findings.append(score_subset(scoring_id, _as_is(shards)))
-    result: RunResult = merge_scores(scoring_id, _as_is(findings), _as_is(plan))
+        findings.append(score_subset(scoring_id, as_is(shards)))
+    result: RunResult = merge_scores(scoring_id, as_is(findings), as_is(plan))
     return result
-
-
-def _fan_out(run: RunContext, plan: Plan) -> None:
-    with open_asker(run.store, run.manifest, plan, run.attempt) as run.asker:
-        futures = []
-        for job in plan.jobs:
-            if not run.asker.wait_for_room():
-                break
-            futures.append(ask_shard.submit(_as_is(job)))
-            futures[-1].add_done_callback(partial(run.asker.stop_unless_done, job))
-        for future in futures:
-            future.wait()
-        for future in futures:
-            future.result()
-
-
-def _as_is(value: Any) -> Any:
-    """Keeps Prefect from searching a parameter's every field for futures."""
-    return opaque(value)

@@ -1,25 +1,34 @@
 """Run the `evaluate` flow in this process."""
 
-from importlib import import_module
+from contextlib import suppress
 
+from rolleval.errors import StoreError
 from rolleval.flows.prefect_api import prefect_api
+from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.plan import make_plan
 from rolleval.results import RunResult
 from rolleval.store import runs
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
 
 
-def launch(store: Store, manifest: Manifest, attempt: Attempt) -> RunResult:
-    # The flow takes seconds to import, which can pass while the server starts.
-    with prefect_api(attempt.stop, meanwhile=lambda: import_module("rolleval.flows.evaluate")):
+def launch(store: Store, manifest: Manifest, attempt: Attempt, server: TemporaryServer) -> RunResult:
+    with prefect_api(server):
+        # Both take seconds, which can pass while the server starts.
         from rolleval.flows.evaluate import IncompleteRunError, evaluate
         from rolleval.tasks.context import RunContext, entered
 
+        run = RunContext(store, manifest, attempt)
+        if server.is_started:
+            # The flow plans again, and reports the fault.
+            with suppress(StoreError):
+                run.early_plan = make_plan(store, manifest, attempt)
+            server.wait_until_ready(attempt.stop)
         if attempt.stop.is_set:
             return runs.unscored_result(store, manifest, attempt.stop.reason)
         try:
-            with entered(RunContext(store, manifest, attempt)):
+            with entered(run):
                 return evaluate(store.uri, manifest.run_id, manifest.model.name)
         except IncompleteRunError as incomplete:
             return incomplete.result

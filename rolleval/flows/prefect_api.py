@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
@@ -13,26 +13,23 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_curre
 
 from rolleval.errors import InputError
 from rolleval.flows.temporary_server import TemporaryServer
-from rolleval.inference.stop import Stop
 from rolleval.processes.environment import changed_environment
-from rolleval.processes.server import HOST, ChildServer
+from rolleval.processes.server import HOST
 from rolleval.text import excerpt
 
 _DRAIN_SECONDS = 15
 
 
 @contextmanager
-def prefect_api(stop: Stop, meanwhile: Callable[[], object]) -> Iterator[None]:
-    """`meanwhile` is called while a temporary server starts."""
+def prefect_api(server: TemporaryServer) -> Iterator[None]:
+    """Starts the temporary server if it is needed, and does not wait for it."""
     with ExitStack() as stack:
         stack.enter_context(_quiet_console())
         if url := get_current_settings().api.url:
+            server.close()
             _check_reachable(url)
         else:
-            server = TemporaryServer(stack.enter_context(ChildServer()))
             server.start()
-            meanwhile()
-            server.wait_until_ready(stop)
             # A proxy cannot reach our loopback.
             direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
             stack.enter_context(changed_environment({"no_proxy": f"{direct},{HOST}" if direct else HOST}))

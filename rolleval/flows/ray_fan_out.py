@@ -17,9 +17,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rolleval.cluster.placement import Place, places_for
 from rolleval.cluster.worker import Status, Worker
+from rolleval.config import Part
 from rolleval.errors import InputError
+from rolleval.inference.prices import price_for
+from rolleval.pipeline.attempt import total_of
+from rolleval.pipeline.parts import share_of_limits
 from rolleval.pipeline.plan import Job, Plan
 from rolleval.pipeline.prepare import api_key_of
+from rolleval.pipeline.requests import budget_for
 from rolleval.tasks.context import RunContext
 from rolleval.tasks.ray_steps import ask_shard_on, what_a_node_lacks
 from rolleval.text import counted, excerpt
@@ -43,6 +48,7 @@ class _Hand:
     question: Any
     """The pending call for its status."""
     replacements: int
+    allowance: float | None
     jobs: dict[Any, Job] = field(default_factory=dict)
     status: Status | None = None
     heard_at: float = field(default_factory=time.monotonic)
@@ -81,11 +87,14 @@ class _Dispatcher:
         self._stop = run.attempt.stop
         self._waiting = deque((job, False) for job in plan.jobs)
         self._hands: list[_Hand] = []
-        self._counts_of_lost: list[tuple[int, ...]] = []
+        # What this attempt has asked before counts too.
+        self._counts_of_lost = [run.attempt.progress.counts]
 
     def work(self, places: list[Place]) -> None:
         self._run.attempt.progress.phase = "loading"
-        self._hands = [self._hire(place) for place in places]
+        self._config = share_of_limits(self._run.attempt.config, Part(1, len(places)))
+        budget = budget_for(self._run.manifest, self._plan, self._run.attempt)
+        self._hands = [self._hire(place, budget.left / len(places) if budget else None) for place in places]
         try:
             while any(hand.jobs for hand in self._hands) or (self._waiting and not self._stop.is_set):
                 for hand in list(self._hands):
@@ -101,14 +110,16 @@ class _Dispatcher:
             for hand in self._hands:
                 ray.kill(hand.actor)
 
-    def _hire(self, place: Place, replacements: int = 0) -> _Hand:
-        config = self._run.attempt.config
+    def _hire(self, place: Place, allowance: float | None, replacements: int = 0) -> _Hand:
+        config = self._config
         own = {"concurrency": place.concurrency, "api_key": SecretStr(api_key_of(config) or "")}
         options = {**_on(place), "num_gpus": place.gpus, "max_concurrency": JOBS_A_WORKER + 4}
         actor: Any = ray.remote(Worker).options(**options)
-        actor = actor.remote(self._run.store.uri, self._run.manifest, self._plan, config.model_copy(update=own))
+        actor = actor.remote(
+            self._run.store.uri, self._run.manifest, self._plan, config.model_copy(update=own), allowance
+        )
         actor.open.remote()
-        return _Hand(place, actor, actor.status.remote(), replacements)
+        return _Hand(place, actor, actor.status.remote(), replacements, allowance)
 
     def _look_at(self, hand: _Hand) -> None:
         if _is_done(hand.question):
@@ -160,7 +171,9 @@ class _Dispatcher:
         if homes and hand.replacements < MAX_REPLACEMENTS and not self._stop.is_set:
             home = homes[hand.replacements % len(homes)]
             place = replace(hand.place, node_id=home.node_id, address=home.address)
-            self._hands.append(self._hire(place, hand.replacements + 1))
+            spent = hand.status.counts.dollars if hand.status else 0.0
+            allowance = None if hand.allowance is None else hand.allowance - spent
+            self._hands.append(self._hire(place, allowance, hand.replacements + 1))
         elif not self._hands:
             self._stop.request(f"Every Ray worker was lost. The last: {excerpt(reason, 300)}")
 
@@ -169,9 +182,9 @@ class _Dispatcher:
         statuses = [hand.status for hand in self._hands if hand.status]
         if progress.phase != "asking" and any(status.is_ready for status in statuses):
             progress.begin_asking(self._plan.to_ask)
-        counts = [(0, 0, 0, 0), *self._counts_of_lost, *(status.counts for status in statuses)]
-        asked, progress.retries, progress.scored, progress.correct = map(sum, zip(*counts, strict=True))
-        progress.asked = min(asked, self._plan.to_ask)
+        counts = total_of([*self._counts_of_lost, *(status.counts for status in statuses)])
+        progress.counts = counts._replace(asked=min(counts.asked, progress.to_ask))
+        progress.is_priced = price_for(self._run.manifest, self._config) is not None
 
     def _finish(self) -> None:
         # One that never started has nothing to close.

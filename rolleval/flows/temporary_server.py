@@ -3,11 +3,12 @@
 Prefect's own temporary server gives up after 20 s, prints tracebacks at exit, and survives `kill -9`.
 """
 
+import os
 import secrets
 import sqlite3
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,26 +19,50 @@ from rolleval.processes.server import HOST, ChildServer, environment_without_key
 
 _STARTUP_SECONDS = 600
 
+# The server's start is nearly all imports, whose objects live on. Looking for garbage among them takes a third of it.
+_SERVE = """
+import gc, sys
+gc.disable()
+import uvicorn
+from prefect.server.api.server import create_app
+app = create_app()
+gc.freeze()
+gc.enable()
+uvicorn.run(app, host=sys.argv[1], port=int(sys.argv[2]), log_level="error")
+"""
 
-class TemporaryServer:
-    def __init__(self, process: ChildServer) -> None:
-        self.api_url = f"http://{HOST}:{process.port}/api"
-        self.auth_string = f"rolleval:{secrets.token_urlsafe(24)}"
-        self._process = process
-        # A database of its own, so that jobs which share a home folder share no SQLite file.
-        self._database = process.scratch / "prefect.db"
-        # Creating the tables is half of the server's start, so an empty database is kept for the next run.
-        self._template = cache_path(f"prefect-{version('prefect')}.db")
-        self._is_from_template = False
+
+class TemporaryServer(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_started = False
+
+    def start_if_likely_needed(self) -> None:
+        """Only Prefect knows for sure whether it has an API, and importing it takes seconds that this can use."""
+        home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect")
+        profiles = Path(os.environ.get("PREFECT_PROFILES_PATH") or home / "profiles.toml")
+        with suppress(OSError, RuntimeError):
+            if b"PREFECT_API_URL" in profiles.expanduser().read_bytes():
+                return
+        if not os.environ.get("PREFECT_API_URL") and "prefect.settings" not in sys.modules:
+            self.start()
 
     def start(self) -> None:
+        if self.is_started:
+            return
+        self._process = self.enter_context(ChildServer())
+        self.callback(setattr, self, "is_started", False)
+        self.is_started = True
+        self.api_url = f"http://{HOST}:{self._process.port}/api"
+        self.auth_string = f"rolleval:{secrets.token_urlsafe(24)}"
+        # A database of its own, so that jobs which share a home folder share no SQLite file.
+        self._database = self._process.scratch / "prefect.db"
+        # Creating the tables is half of the server's start, so an empty database is kept for the next run.
+        self._template = cache_path(f"prefect-{version('prefect')}.db")
         self._is_from_template = _copy_database(self._template, self._database)
         inherited = {name: value for name, value in environment_without_keys().items() if "PREFECT_" not in name}
         self._process.start(
-            [
-                *(sys.executable, "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"),
-                *("--host", HOST, "--port", str(self._process.port), "--log-level", "error"),
-            ],
+            [sys.executable, "-c", _SERVE, HOST, str(self._process.port)],
             {
                 **inherited,
                 "PREFECT_HOME": str(self._process.scratch),

@@ -1,104 +1,99 @@
-"""One request through the `openai` package. Retries are the pump's business."""
+"""One request, posted through aiohttp: the `openai` package takes five times the CPU. Retries are the pump's."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
 import aiohttp
-import httpx2
-import openai
 import orjson
+from yarl import URL
 
-from rolleval.benchmarks.base import Message
+from rolleval.inference.connection import certificates_for, headers_for, proxy_for
 from rolleval.inference.dialect import Dialect
 from rolleval.inference.endpoint import Endpoint
 from rolleval.inference.responses import Cause, Completion, Fault, interpret
+from rolleval.inference.retries import Request
 from rolleval.store.manifest import Settings
 from rolleval.text import excerpt
 
 _CONNECT_SECONDS = 5
-# Servers that need no key accept any, and the SDK insists on one.
-_NO_KEY = "EMPTY"
-_SHORTEST_SECRET = 8
+# Servers close an idle connection after 5 s, and a request that crosses with that would fail.
+_KEEPALIVE_SECONDS = 4
+_ENVELOPE_BYTES = 2 << 20
+_BYTES_A_TOKEN = 64
+_BYTES_A_TOKEN_WITH_LOGPROBS = 4096
 
 
 class ChatClient:
-    """Belongs to one event loop."""
+    """Made in any thread, and then entered and used in one event loop."""
 
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
         self._endpoint = endpoint
         self._dialect = Dialect(settings)
-        self._route = "/chat/completions" if endpoint.is_chat else "/completions"
-        url = urlsplit(endpoint.base_url)
-        self._sdk = openai.AsyncOpenAI(
-            base_url=url._replace(query="").geturl(),
-            default_query=dict(parse_qsl(url.query)),
-            api_key=endpoint.api_key or _NO_KEY,
-            max_retries=0,
-            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-            http_client=openai.DefaultAioHttpClient(
-                limits=httpx2.Limits(max_connections=endpoint.concurrency + 1, keepalive_expiry=4),
-                trust_env=not endpoint.is_local,
-            ),
+        base = urlsplit(endpoint.base_url)
+        self._url = URL(base._replace(path=base.path + endpoint.route).geturl())
+        self._proxy = None if endpoint.is_local else proxy_for(endpoint.base_url)
+        self._certificates = certificates_for(endpoint.base_url)
+        self._headers = headers_for(endpoint)
+        has_logprobs = any("logprobs" in field for field in settings.extra_body)
+        token_bytes = _BYTES_A_TOKEN_WITH_LOGPROBS if has_logprobs else _BYTES_A_TOKEN
+        self._most_bytes = _ENVELOPE_BYTES + token_bytes * settings.max_tokens
+
+    async def __aenter__(self) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, ssl=self._certificates),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         )
 
-    async def close(self) -> None:
-        await self._sdk.close()
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
 
-    async def ask(
-        self, messages: Sequence[Message], choices: Sequence[str]
-    ) -> tuple[Completion | Fault, dict[str, Any]]:
+    async def ask(self, request: Request) -> tuple[Completion | Fault, dict[str, Any]]:
         """The outcome, and the settings that were really sent."""
-        prompt_chars = sum(len(message["content"]) for message in messages)
-        constraint = {"structured_outputs": {"choice": choices}} if choices else {}
-        if self._endpoint.is_chat:
-            question: dict[str, Any] = {"messages": messages}
-        else:
-            # Left out, this route's limit would be 16 tokens; null means what is left of the context.
-            question = {"prompt": "\n\n".join(message["content"] for message in messages), "max_tokens": None}
         while True:
-            settings = self._dialect.settings_for(prompt_chars)
-            sent = settings | constraint
-            outcome = await self._post({"model": self._endpoint.model, **question, **sent})
+            sent = self._dialect.settings_for(request.prompt_bytes, request.choices)
+            outcome = await self._post(self._endpoint.body(request.messages, sent))
             if isinstance(outcome, Completion):
                 return outcome, sent
-            if not (outcome.is_refusal and self._dialect.adapt(outcome.message, settings, prompt_chars)):
-                return replace(outcome, message=self._without_key(outcome.message)), sent
+            if not (outcome.is_refusal and self._dialect.adapt(outcome.message, sent, request.prompt_bytes)):
+                return replace(outcome, message=self._endpoint.without_key(outcome.message)), sent
 
     async def _post(self, body: dict[str, Any]) -> Completion | Fault:
-        # The raw call skips the SDK's response models, which are slow and hide what gateways really send.
+        status = None
         try:
-            async with asyncio.timeout(self._endpoint.timeout) as deadline:
-                response = await self._sdk.post(self._route, cast_to=httpx2.Response, content=orjson.dumps(body))
-        except openai.APIStatusError as error:
-            response = error.response
-        except (openai.APIError, httpx2.HTTPError, aiohttp.ClientError, OSError) as error:
+            # One deadline for all of it, since a body that trickles in never trips a read timeout.
+            async with (
+                asyncio.timeout(self._endpoint.timeout) as deadline,
+                # Not the session's headers, which aiohttp would also show to a proxy.
+                self._session.post(
+                    self._url, data=orjson.dumps(body), headers=self._headers, proxy=self._proxy
+                ) as response,
+            ):
+                status, content = response.status, b""
+                while chunk := await response.content.readany():
+                    content += chunk
+                    if len(content) > self._most_bytes:
+                        response.close()
+                        return Fault(Cause.OVERSIZED, f"a response of more than {self._most_bytes:,} bytes")
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
             if deadline.expired():
                 return Fault(Cause.TIMEOUT, f"no reply within {self._endpoint.timeout:g} s (--timeout)")
-            return _connection_fault(error)
-        outcome = interpret(response.status_code, response.headers, response.content)
-        if isinstance(outcome, Fault) and (key := self._secret):
-            # Read again without the key, since shortening the message could leave a part of it behind.
-            return interpret(response.status_code, response.headers, response.content.replace(key.encode(), b"[key]"))
-        return outcome
-
-    @property
-    def _secret(self) -> str | None:
-        key = self._endpoint.api_key
-        return key if key and len(key) >= _SHORTEST_SECRET else None
-
-    def _without_key(self, message: str) -> str:
-        """Providers quote a wrong key back, and messages go to the store and to logs."""
-        return message.replace(self._secret, "[key]") if self._secret else message
+            return _connection_fault(error, status)
+        return interpret(status, response.headers, content, self._endpoint.secret)
 
 
-def _connection_fault(error: BaseException) -> Fault:
+def _connection_fault(error: BaseException, status: int | None) -> Fault:
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        # Its own text has the proxy's URL, password and all.
+        return Fault(Cause.UNREACHABLE, f"the proxy answered {error.status} {excerpt(error.message, 100)}")
+    if isinstance(error, aiohttp.InvalidURL):
+        return Fault(Cause.UNREACHABLE, "the address of the proxy, or of a redirect, is not a URL")
     chain = [error]
     while chain[-1].__cause__:
         chain.append(chain[-1].__cause__)
-    never_connected = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
-    cause = Cause.UNREACHABLE if any(isinstance(link, never_connected) for link in chain) else Cause.TRANSIENT
     clearest = next((link for link in reversed(chain) if isinstance(link, OSError) and str(link)), chain[-1])
-    return Fault(cause, excerpt(getattr(clearest, "strerror", None) or str(clearest) or type(clearest).__name__))
+    message = excerpt(getattr(clearest, "strerror", None) or str(clearest) or type(clearest).__name__)
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return Fault(Cause.UNREACHABLE, message)
+    return Fault(Cause.CUT if status == 200 else Cause.TRANSIENT, message)

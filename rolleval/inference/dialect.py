@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from rolleval.store.manifest import Settings
@@ -32,34 +33,37 @@ class Dialect:
         self._max_tokens = requested.max_tokens
         self._takes_temperature = True
         self._crowded_from: float = math.inf
-        """The length, in characters, of the shortest prompt that left no room for `max_tokens`."""
+        """The length, in bytes, of the shortest prompt that left no room for `max_tokens`."""
 
-    def settings_for(self, prompt_chars: int) -> dict[str, Any]:
+    def settings_for(self, prompt_bytes: int, choices: Sequence[str] = ()) -> dict[str, Any]:
         sent = dict(self._requested.extra_body)
         if self._takes_temperature:
             sent["temperature"] = self._requested.temperature
         # Given no limit, a server allows what is left of its context: an exact clamp that needs no tokenizer.
-        if prompt_chars < self._crowded_from:
+        if prompt_bytes < self._crowded_from:
             sent[self._length_field] = self._max_tokens
+        if choices:
+            sent["structured_outputs"] = {"choice": list(choices)}
         return sent
 
-    def adapt(self, refusal: str, sent: dict[str, Any], prompt_chars: int) -> bool:
+    def adapt(self, refusal: str, sent: dict[str, Any], prompt_bytes: int) -> bool:
         """Whether the row is worth sending again, because it would now go with other settings."""
         if "temperature" in refusal.lower() and _UNSUPPORTED.search(refusal):
             self._takes_temperature = False
         elif _LENGTH_FIELD.search(refusal):
-            self._adapt_length(refusal, prompt_chars)
+            self._adapt_length(refusal, prompt_bytes)
         else:
             return False
-        return self.settings_for(prompt_chars) != sent
+        again = self.settings_for(prompt_bytes)
+        return any(again.get(name) != sent.get(name) for name in ("temperature", "max_tokens", "max_completion_tokens"))
 
-    def _adapt_length(self, refusal: str, prompt_chars: int) -> None:
+    def _adapt_length(self, refusal: str, prompt_bytes: int) -> None:
         if context := _CONTEXT.search(refusal):
             prompt = _PROMPT_TOKENS.search(refusal)
             if int(context[1]) <= self._max_tokens:
                 self._crowded_from = 0
             elif not prompt or int(prompt[1] or prompt[2]) < int(context[1]):
-                self._crowded_from = min(self._crowded_from, prompt_chars)
+                self._crowded_from = min(self._crowded_from, prompt_bytes)
         elif cap := _OUTPUT_CAP.search(refusal):
             self._max_tokens = max(1, min(self._max_tokens, int(cap[1])))
         elif _UNSUPPORTED.search(refusal) or "max_completion_tokens" in refusal:

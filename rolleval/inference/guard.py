@@ -91,6 +91,9 @@ class Guard:
                 "has stopped replying", fault, "Resume when it is back.", is_bad_input=self._is_wrong_address(fault)
             )
 
+    def on_long_outage(self, fault: Fault) -> None:
+        self._halt(f"has been away for {duration(self.seconds_without_reply)}", fault, "Resume when it is back.")
+
     def on_finish(self) -> None:
         """For runs too small, or with too few retries, to have shown it sooner."""
         if (refusal := self._last_rejection) and not self._stop.is_set:

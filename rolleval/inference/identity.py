@@ -7,7 +7,7 @@ from rolleval.config import RunConfig, flag_of
 from rolleval.errors import InputError
 from rolleval.inference.local.server_args import answer_changing
 from rolleval.inference.local.weights import locate_weights
-from rolleval.store.manifest import ModelRecord, Weights, digest_of
+from rolleval.store.manifest import Manifest, ModelRecord, Weights, digest_of
 
 IDENTITY_VERSION = 1
 
@@ -26,6 +26,12 @@ def identify(config: RunConfig) -> ModelRecord:
     readable = re.sub(r"[^a-z0-9.]+", "-", label.lower())[-60:].strip("-.") or "model"
     folder = f"{readable}-{digest_of(identity)}"
     return ModelRecord(name=config.model, identity=identity, folder=folder, weights=weights)
+
+
+def check_identity(config: RunConfig, manifest: Manifest) -> None:
+    """For a process that joins a run. Of the same settings, only a file that they name can have changed."""
+    if identity_of(config, manifest.model.weights) != manifest.model.identity:
+        raise InputError(f"a file named in --server-args has changed or moved since run {manifest.run_id} began")
 
 
 def identity_of(config: RunConfig, weights: Weights | None) -> dict[str, Any]:

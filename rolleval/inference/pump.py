@@ -10,10 +10,13 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Self
 
+from rolleval.inference.budget import Budget
 from rolleval.inference.client import ChatClient
+from rolleval.inference.dispatcher import Dispatcher
 from rolleval.inference.endpoint import Endpoint
 from rolleval.inference.guard import Guard
-from rolleval.inference.retries import Request, Resolution, Retrier
+from rolleval.inference.pacing.limiter import MOST_LIMIT
+from rolleval.inference.retries import Request, Resolution
 from rolleval.inference.stop import Stop
 from rolleval.store.manifest import Settings
 
@@ -25,8 +28,8 @@ _TICK_SECONDS = 0.02
 _OTHER_OPEN_FILES = 512
 
 
-class Batch:
-    """One shard's requests. The pump appends to `arrived`, and the shard's thread takes from it."""
+class Inbox:
+    """For one shard's requests. The pump appends to `arrived`, and the shard's thread takes from it."""
 
     def __init__(self, size: int) -> None:
         self.arrived: deque[Resolution] = deque()
@@ -41,19 +44,17 @@ class Batch:
 
 
 class Pump:
-    def __init__(self, endpoint: Endpoint, settings: Settings, guard: Guard, stop: Stop) -> None:
+    def __init__(self, endpoint: Endpoint, settings: Settings, guard: Guard, budget: Budget | None, stop: Stop) -> None:
         self._endpoint = endpoint
-        self._settings = settings
-        self._guard = guard
         self._stop = stop
-        self._waiting: deque[tuple[Request, Batch]] = deque()
+        self._client = ChatClient(endpoint, settings)
+        self._dispatcher = Dispatcher(self._client, endpoint, guard, budget, stop)
         self._saves: dict[object, float] = {}
-        self._retrier: Retrier | None = None
         self._is_closing = False
         self._ending: Future[None] = Future()
 
     def __enter__(self) -> Self:
-        _allow_open_files(self._endpoint.concurrency + _OTHER_OPEN_FILES)
+        _allow_open_files((self._endpoint.concurrency or MOST_LIMIT) + _OTHER_OPEN_FILES)
         threading.Thread(target=self._run, name="rolleval-pump", daemon=True).start()
         return self
 
@@ -63,21 +64,25 @@ class Pump:
 
     @property
     def backlog(self) -> int:
-        return len(self._waiting)
+        return len(self._dispatcher.waiting)
+
+    @property
+    def limit(self) -> int:
+        return self._dispatcher.limiter.limit
 
     @property
     def retries(self) -> int:
-        return self._retrier.retries if self._retrier else 0
+        return self._dispatcher.retries
 
     @property
     def has_halted(self) -> bool:
         """Nothing more will arrive."""
         return self._ending.done()
 
-    def submit(self, requests: Sequence[Request]) -> Batch:
-        batch = Batch(len(requests))
-        self._waiting.extend([(request, batch) for request in requests])
-        return batch
+    def submit(self, requests: Sequence[Request]) -> Inbox:
+        inbox = Inbox(len(requests))
+        self._dispatcher.waiting.extend([(request, inbox.deliver) for request in requests])
+        return inbox
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -103,35 +108,21 @@ class Pump:
             self._ending.set_result(None)
 
     async def _serve(self) -> None:
-        client = ChatClient(self._endpoint, self._settings)
-        retrier = self._retrier = Retrier(client, self._endpoint, self._guard, self._stop, self._is_held)
-        has_work = asyncio.Event()
-        try:
-            async with asyncio.TaskGroup() as group:
-                # More rows than places are under way, since some of them are backing off.
-                count = 4 * self._endpoint.concurrency + 32
-                workers = [group.create_task(self._work(retrier, has_work)) for _ in range(count)]
-                while not (self._is_closing or self._stop.is_set):
-                    if self._waiting:
-                        has_work.set()
-                    await asyncio.sleep(_TICK_SECONDS)
-                deadline = time.monotonic() + GRACE_SECONDS
-                while retrier.in_flight and time.monotonic() < deadline and not self._stop.is_urgent:  # noqa: ASYNC110
-                    await asyncio.sleep(_TICK_SECONDS)
-                for worker in workers:
-                    worker.cancel()
-        finally:
-            await client.close()
-
-    async def _work(self, retrier: Retrier, has_work: asyncio.Event) -> None:
-        while not self._stop.is_set:
-            if not self._waiting:
-                has_work.clear()
-                await has_work.wait()
-                continue
-            request, batch = self._waiting.popleft()
-            if resolution := await retrier.resolve(request):
-                batch.deliver(resolution)
+        dispatcher = self._dispatcher
+        async with self._client:
+            while not (self._is_closing or self._stop.is_set or dispatcher.failure):
+                dispatcher.is_held = self._is_held()
+                dispatcher.dispatch()
+                await asyncio.sleep(_TICK_SECONDS)
+            dispatcher.is_held = True
+            deadline = time.monotonic() + GRACE_SECONDS
+            while dispatcher.tasks and time.monotonic() < deadline and not self._stop.is_urgent:  # noqa: ASYNC110
+                await asyncio.sleep(_TICK_SECONDS)
+            for task in dispatcher.tasks:
+                task.cancel()
+            await asyncio.gather(*dispatcher.tasks, return_exceptions=True)
+        if dispatcher.failure:
+            raise dispatcher.failure
 
 
 def _allow_open_files(count: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -17,7 +17,11 @@ from rolleval.text import excerpt
 class Cause(Enum):
     TRANSIENT = auto()
     THROTTLED = auto()
+    OVERLOADED = auto()
     TIMEOUT = auto()
+    CUT = auto()
+    """A reply began, and never ended."""
+    OVERSIZED = auto()
     UNREACHABLE = auto()
     TOO_LONG = auto()
     FILTERED = auto()
@@ -42,8 +46,7 @@ class Fault:
         return self.cause in (Cause.TOO_LONG, Cause.FILTERED, Cause.REQUEST)
 
 
-@dataclass(frozen=True)
-class Completion:
+class Completion(NamedTuple):
     reply: str | None = None
     reasoning: str | None = None
     finish_reason: str | None = None
@@ -76,12 +79,16 @@ _NO_CHAT_TEMPLATE = re.compile(r"chat.template is (not set|no longer allowed)|(n
 _FAILED_FINISHES = ("abort", "error")
 
 
-def interpret(status: int, headers: Mapping[str, str], body: bytes) -> Completion | Fault:
-    document = _parsed(body)
+def interpret(status: int, headers: Mapping[str, str], body: bytes, secret: str | None = None) -> Completion | Fault:
+    document = parsed(body)
     if status == 200 and (completion := _completion(document)):
         if completion.finish_reason in _FAILED_FINISHES:
             return Fault(Cause.TRANSIENT, f"the generation ended with {completion.finish_reason}")
         return completion
+    if secret:
+        # Before the message is shortened, which could leave a part of the key behind.
+        body = body.replace(secret.encode(), b"[key]")
+        document = parsed(body)
     message = f"HTTP {status}: {_providers_words(document, body)}"
     return Fault(_cause(status, message, document is not None), message, _retry_after(headers))
 
@@ -93,6 +100,8 @@ def _cause(status: int, message: str, is_json: bool) -> Cause:
         return Cause.NO_CHAT_TEMPLATE
     if status == 429:
         return Cause.THROTTLED
+    if status in (503, 529):
+        return Cause.OVERLOADED
     if status < 300 or status >= 500 or status in (408, 409, 425, 499):
         return Cause.TRANSIENT
     if status in (400, 403, 422, 451) and _FILTERED.search(message):
@@ -109,7 +118,7 @@ def _cause(status: int, message: str, is_json: bool) -> Cause:
     return Cause.TOO_LONG if status == 413 or _TOO_LONG.search(message) else Cause.REQUEST
 
 
-def _parsed(body: bytes) -> Any:
+def parsed(body: bytes) -> Any:
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError:
@@ -135,14 +144,21 @@ def _completion(document: Any) -> Completion | None:
         return None
     content, usage = _field(message, "content"), _field(document, "usage")
     thinking = _field(message, "reasoning") or _field(message, "reasoning_content")
+    prompt_tokens, completion_tokens = (
+        _count(_field(usage, "prompt_tokens")),
+        _count(_field(usage, "completion_tokens")),
+    )
+    if prompt_tokens is not None and (total := _count(_field(usage, "total_tokens"))) and total > prompt_tokens:
+        # Some providers leave the thinking, which they bill, out of `completion_tokens`.
+        completion_tokens = max(completion_tokens or 0, total - prompt_tokens)
     return Completion(
         reply=_joined(content, "text") or _text(_field(message, "refusal")) or _text(content),
         reasoning=_text(thinking) or _joined(content, "thinking"),
         finish_reason="length" if finish_reason in ("max_tokens", "model_length") else finish_reason,
         served_model=_text(_field(document, "model")),
         system_fingerprint=_text(_field(document, "system_fingerprint")),
-        prompt_tokens=_count(_field(usage, "prompt_tokens")),
-        completion_tokens=_count(_field(usage, "completion_tokens")),
+        prompt_tokens=prompt_tokens,
+        completion_tokens=completion_tokens,
         reasoning_tokens=_count(_field(_field(usage, "completion_tokens_details"), "reasoning_tokens")),
         cached_tokens=_count(_field(_field(usage, "prompt_tokens_details"), "cached_tokens")),
     )

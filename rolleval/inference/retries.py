@@ -1,118 +1,102 @@
-"""See one row through to a reply, a rejection, or the end of its retries."""
+"""What becomes of a row after each try: a reply, a rejection, another try, or the end of its retries."""
 
-import asyncio
 import random
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from rolleval.benchmarks.base import Message, prompt_bytes
-from rolleval.inference.client import ChatClient
-from rolleval.inference.endpoint import Endpoint
+from rolleval.benchmarks.base import Message
 from rolleval.inference.guard import Guard
+from rolleval.inference.outage import SECONDS_A_RETRY, Outage
 from rolleval.inference.responses import Cause, Completion, Fault
-from rolleval.inference.stop import Stop
 from rolleval.store.answers import Outcome
 
-# A request that ran into its deadline may have been billed, so it gets fewer tries than other faults.
-_MAX_TIMEOUTS = 3
+# A request that ran into its deadline or its size limit may have been billed, so it gets fewer tries.
+_MOST_COSTLY_FAILURES = 3
 _FIRST_WAIT_SECONDS = 0.05
 _THROTTLED_SECONDS_A_RETRY = 12
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Request:
     key: str
     messages: list[Message]
+    prompt_bytes: int
     choices: tuple[str, ...] = ()
     """If any, the only replies that the model may give."""
     was_rejected_earlier: bool = False
+    attempts: int = 0
+    failures: int = 0
+    costly_failures: int = 0
+    replies_at_first_failure: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Resolution:
-    key: str
+class Verdict(NamedTuple):
     outcome: Outcome
     completion: Completion
     error: str | None
+
+
+class Resolution(NamedTuple):
+    key: str
+    verdict: Verdict
     sent: dict[str, Any]
     attempts: int
     seconds: float
     finished_at: int
     """Microseconds since 1970, UTC."""
+    batch_id: str | None = None
 
 
-class Retrier:
-    """Holds the endpoint's concurrency limit. A row that is backing off leaves its place to another."""
+def verdict_of(outcome: Completion | Fault) -> Verdict:
+    """For a try after which there is no other."""
+    if isinstance(outcome, Fault):
+        return Verdict("rejected" if outcome.is_refusal else "failed", Completion(), outcome.message)
+    if outcome.finish_reason == "content_filter":
+        return Verdict("rejected", outcome, "the provider's content filter stopped the reply")
+    return Verdict("reply", outcome, None)
 
-    def __init__(
-        self, client: ChatClient, endpoint: Endpoint, guard: Guard, stop: Stop, is_held: Callable[[], bool]
-    ) -> None:
-        self._client = client
-        self._max_retries = endpoint.max_retries
-        self._slots = asyncio.Semaphore(endpoint.concurrency)
+
+class RetryPolicy:
+    def __init__(self, max_retries: int, guard: Guard, outage: Outage) -> None:
+        self._max_retries = max_retries
         self._guard = guard
-        self._stop = stop
-        self._is_held = is_held
-        self.in_flight = 0
-        self.retries = 0
+        self._outage = outage
 
-    async def resolve(self, request: Request) -> Resolution | None:
-        """None if the run was stopped first."""
-        attempts = failures = timeouts = 0
-        while True:
-            async with self._slots:
-                while self._is_held():  # noqa: ASYNC110 (the state belongs to other threads)
-                    await asyncio.sleep(0.05)
-                if self._stop.is_set:
-                    return None
-                self.retries += attempts > 0
-                attempts += 1
-                started = time.monotonic()
-                self.in_flight += 1
-                try:
-                    outcome, sent = await self._client.ask(request.messages, request.choices)
-                finally:
-                    self.in_flight -= 1
-                facts = (sent, attempts, time.monotonic() - started, time.time_ns() // 1000)
-                if isinstance(outcome, Completion) or outcome.is_refusal:
-                    verdict, completion, error = self._settle(request, outcome)
-                    return Resolution(request.key, verdict, completion, error, *facts)
-
-                is_throttled = outcome.cause is Cause.THROTTLED
-                failures += not is_throttled
-                timeouts += outcome.cause is Cause.TIMEOUT
-                self._guard.on_fault(outcome, failures)
-                if self._stop.is_set:
-                    return None
-                # Throttling is not held against a row for as long as other rows get through now and then.
-                patience = self._max_retries * (_THROTTLED_SECONDS_A_RETRY + (outcome.retry_after or 0))
-                is_starved = is_throttled and self._guard.seconds_without_reply >= patience
-                if is_starved or failures > self._max_retries or timeouts >= _MAX_TIMEOUTS:
-                    self._guard.on_giving_up(outcome)
-                    return Resolution(request.key, "failed", Completion(), outcome.message, *facts)
-                pause = max(outcome.retry_after or 0, backoff(attempts, outcome.cause))
-                if outcome.retry_after or (is_throttled and attempts > 2):
-                    # The place is kept, or another row would knock at once.
-                    await asyncio.sleep(pause)
-                    continue
-            await asyncio.sleep(pause)
-
-    def _settle(self, request: Request, outcome: Completion | Fault) -> tuple[Outcome, Completion, str | None]:
-        size = prompt_bytes(request.messages)
-        if isinstance(outcome, Fault):
-            completion, fault = Completion(), outcome
-        elif outcome.finish_reason == "content_filter":
-            completion, fault = outcome, Fault(Cause.FILTERED, "the provider's content filter stopped the reply")
+    def after(self, request: Request, number: int, outcome: Completion | Fault, now: float) -> Verdict | float:
+        """A verdict, or the seconds to wait before the row's next try."""
+        if isinstance(outcome, Fault) and not outcome.is_refusal:
+            return self._after_fault(request, number, outcome, now)
+        self._outage.on_reply()
+        verdict = verdict_of(outcome)
+        if verdict.outcome == "reply":
+            self._guard.on_reply(request.prompt_bytes)
         else:
-            self._guard.on_reply(size)
-            return "reply", outcome, None
-        self._guard.on_rejection(fault, size, was_rejected_earlier=request.was_rejected_earlier)
-        return "rejected", completion, fault.message
+            fault = outcome if isinstance(outcome, Fault) else Fault(Cause.FILTERED, verdict.error or "")
+            self._guard.on_rejection(fault, request.prompt_bytes, was_rejected_earlier=request.was_rejected_earlier)
+        return verdict
+
+    def _after_fault(self, request: Request, number: int, fault: Fault, now: float) -> Verdict | float:
+        guard, outage = self._guard, self._outage
+        is_throttled = fault.cause is Cause.THROTTLED
+        if request.replies_at_first_failure is None and not is_throttled:
+            request.replies_at_first_failure = guard.replies
+        if guard.replies and not is_throttled:
+            is_suspect = request.replies_at_first_failure != guard.replies
+            outage.on_failure(number, request.key, fault, now, is_suspect=is_suspect)
+        if outage.since is not None and now - outage.since > SECONDS_A_RETRY * self._max_retries:
+            guard.on_long_outage(fault)
+        request.failures += not is_throttled and outage.since is None
+        request.costly_failures += fault.cause in (Cause.TIMEOUT, Cause.OVERSIZED)
+        guard.on_fault(fault, request.failures)
+        # Throttling is not held against a row for as long as other rows get through now and then.
+        patience = self._max_retries * (_THROTTLED_SECONDS_A_RETRY + (fault.retry_after or 0))
+        is_starved = is_throttled and guard.seconds_without_reply >= patience
+        if is_starved or request.failures > self._max_retries or request.costly_failures >= _MOST_COSTLY_FAILURES:
+            guard.on_giving_up(fault)
+            return verdict_of(fault)
+        return max(fault.retry_after or 0, _backoff(request.attempts if is_throttled else request.failures))
 
 
-def backoff(attempts: int, cause: Cause) -> float:
-    """Ten waits after faults add up to about 20 s."""
-    growth, longest = (2.5, 20.0) if cause is Cause.THROTTLED else (2.0, 8.0)
-    return min(longest, _FIRST_WAIT_SECONDS * growth ** min(attempts - 1, 20)) * random.uniform(0.5, 1)
+def _backoff(tries: int) -> float:
+    """Ten waits add up to about 20 s."""
+    return min(8.0, _FIRST_WAIT_SECONDS * 2.0 ** min(tries - 1, 20)) * random.uniform(0.5, 1)

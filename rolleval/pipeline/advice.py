@@ -5,14 +5,27 @@ import time
 from collections.abc import Iterator, Mapping
 
 from rolleval.benchmarks.catalog import benchmark_named
+from rolleval.config import RunConfig
 from rolleval.pipeline.plan import Plan
 from rolleval.results import BenchmarkResult
+from rolleval.store.batches import BatchLedger
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
 from rolleval.store.runs import command_for
 from rolleval.text import counted, duration, excerpt
 
 _MANY = 0.05
+
+
+def notices_before_asking(store: Store, manifest: Manifest, plan: Plan, config: RunConfig) -> Iterator[str]:
+    # How much a sample reuses is known only at its end.
+    if (config.part or not manifest.sampling) and (notice := reuse_notice(manifest, plan)):
+        yield notice
+    if plan.jobs and not config.batch and (orders := BatchLedger(store, plan.jobs[0].shard.shelf).open_orders()):
+        yield (
+            f"Batches for this model have not been collected ({len(orders)}). "
+            "Their rows will be paid for again, unless you stop this run and add --batch."
+        )
 
 
 def reuse_notice(manifest: Manifest, plan: Plan) -> str | None:
@@ -34,6 +47,7 @@ def warnings_for(
         *_about_rows(manifest, results, export),
         *_about_replies(manifest, results, seen, export),
         *_about_the_endpoint(manifest, seen),
+        *(f"{path} was damaged. It has been moved to damaged/, and was not used." for path in store.set_aside_paths),
     ]
 
 
@@ -42,6 +56,8 @@ def _about_rows(manifest: Manifest, results: Mapping[str, BenchmarkResult], expo
         yield "The sample rows are model-written and only show that the pipeline works. This is not a real score."
     for selected in manifest.benchmarks:
         yield from (warning for subset in selected.subsets for warning in subset.warnings)
+        if selected.sampled == selected.population:
+            yield f"--precision needed every row of {selected.name}, so its intervals are those of an ordinary run."
     if withheld := [
         f"{r.rows - r.scored:,} of {r.rows:,} rows of {n}" for n, r in results.items() if r.scored < r.rows
     ]:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from rolleval.config import Part, RunConfig
 from rolleval.errors import InputError
-from rolleval.inference.endpoint import API_CONCURRENCY
+from rolleval.inference.identity import check_identity
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.plan import Job, Plan
 from rolleval.results import MissingRows, PartResult, RunResult
@@ -28,6 +28,7 @@ def shared_run(store: Store, draft: Manifest, asked_for: RunConfig) -> Manifest:
     # A later --fresh run has set the answers of an older epoch aside, and with them its unfinished runs.
     is_current = begun and begun.epoch >= epochs.current_epoch(store, begun.model.folder)
     if begun and is_current and not runs.read_result(store, begun).complete:
+        check_identity(asked_for.model_copy(update={"backend": begun.config["backend"]}), begun)
         return begun
     return parts.claim(store, digest, count, draft)
 
@@ -43,19 +44,22 @@ def command_digest(draft: Manifest, asked_for: RunConfig) -> str:
             draft.kind,
             draft.settings.as_request(),
             [[b.name, b.split, [[s.name, s.revision, s.selected] for s in b.subsets]] for b in draft.benchmarks],
+            *([draft.sampling.model_dump()] if draft.sampling else []),
         ],
         32,
     )
 
 
-def share_of_concurrency(config: RunConfig, part: Part) -> int | None:
-    """An API's limit holds for all parts together. Each local server has its own."""
+def share_of_limits(config: RunConfig, part: Part) -> RunConfig:
+    """An API's limits hold for all parts together. Each local server has its own."""
     if not config.api_url:
-        return config.concurrency
-    if config.concurrency and config.concurrency < part.count:
-        raise InputError(f"--concurrency {config.concurrency} cannot be divided among {part.count} parts")
-    total = config.concurrency or max(API_CONCURRENCY, part.count)
-    return total // part.count + (part.index <= total % part.count)
+        return config
+    shares: dict[str, float] = {name: rate / part.count for name in ("rpm", "tpm") if (rate := getattr(config, name))}
+    if total := config.concurrency:
+        if total < part.count:
+            raise InputError(f"--concurrency {total} cannot be divided among {part.count} parts")
+        shares["concurrency"] = total // part.count + (part.index <= total % part.count)
+    return config.model_copy(update=shares)
 
 
 def part_of_row(run_row: int, run_rows: int, count: int) -> int:
@@ -66,9 +70,13 @@ def part_of_row(run_row: int, run_rows: int, count: int) -> int:
 
 def begin_part(store: Store, manifest: Manifest, plan: Plan, attempt: Attempt, part: Part) -> Plan:
     """The part's share of the plan."""
-    attempt.config = attempt.config.model_copy(update={"concurrency": share_of_concurrency(attempt.config, part)})
+    attempt.config = share_of_limits(attempt.config, part)
     parts.save_receipt(store, manifest.run_id, PartResult(index=part.index, count=part.count, complete=False))
     run_rows, jobs = manifest.rows, []
+    if (cap := attempt.config.max_cost) is not None:
+        # Each part has an equal share of the cap, so that none needs to know what the others have in flight.
+        own_cost = sum(paid for row, paid in plan.paid.items() if part_of_row(row, run_rows, part.count) == part.index)
+        attempt.allowance = min(cap / part.count - own_cost, cap - sum(plan.paid.values()))
     for job in plan.jobs:
         own = (
             row
@@ -81,7 +89,7 @@ def begin_part(store: Store, manifest: Manifest, plan: Plan, attempt: Attempt, p
 
 
 def end_part(store: Store, manifest: Manifest, share: Plan, attempt: Attempt, part: Part) -> RunResult:
-    progress = attempt.progress
+    progress = attempt.progress.counts
     is_done = progress.asked - progress.failed == share.to_ask and not attempt.stop.has_withdrawn_rows
     receipt = PartResult(index=part.index, count=part.count, complete=is_done)
     parts.save_receipt(store, manifest.run_id, receipt)
@@ -109,7 +117,7 @@ def _missing_rows(plan: Plan, manifest: Manifest, part_count: int | None) -> lis
         by_subset[job.shard.benchmark, job.shard.subset].append(job)
     missing = []
     for (benchmark, subset), jobs in by_subset.items():
-        places = [job.shard.first_row + row for job in jobs for row in job.missing_rows()]
+        places = [job.shard.first_row + job.shard.places[row] for job in jobs for row in job.missing_rows()]
         streaks = ([place for _, place in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0]))
         owners = {
             part_of_row(job.shard.run_row + row, run_rows, part_count)

@@ -10,9 +10,12 @@ from rolleval.benchmarks.base import prompt_bytes
 from rolleval.benchmarks.sources.pinning import PART_ROWS
 from rolleval.inference.guard import RECENT_ROWS
 from rolleval.inference.keys import AnswerKeys
-from rolleval.inference.stop import Stop
-from rolleval.pipeline.shards import Shard, load_questions, shards_by_shelf
-from rolleval.store.answers import AnswerIndex, Keys, Shelf, State, key_array, write_answers
+from rolleval.inference.prices import price_for
+from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.shards import Question, Shard, load_questions, shards_by_shelf
+from rolleval.results import Price
+from rolleval.store.answer_index import AnswerIndex
+from rolleval.store.answers import Keys, Shelf, State, key_array, write_answers
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
 
@@ -54,6 +57,8 @@ class Plan:
     """Among the rows to ask."""
     reply_times: tuple[int, int] | None = None
     """Of the oldest and the newest reused answer, in microseconds since 1970."""
+    paid: dict[int, float] = field(default_factory=dict)
+    """With `--max-cost`: what this run's stored answers cost, by the row's place in the run."""
 
     @property
     def to_ask(self) -> int:
@@ -66,34 +71,55 @@ class _Survey:
     keys: Keys
     states: NDArray[np.int8]
     missing: NDArray[np.bool_]
+    is_new: NDArray[np.bool_]
+    """Answered in this very attempt, and so not reused."""
     prompt_bytes: NDArray[np.int32]
 
 
-def make_plan(store: Store, manifest: Manifest, stop: Stop) -> Plan:
-    """Holds 22 bytes a row for the whole run, and the rows themselves a shard at a time."""
+def make_plan(store: Store, manifest: Manifest, attempt: Attempt, *, read_only: bool = False) -> Plan:
+    """Holds 23 bytes a row for the whole run, and the rows themselves a shard at a time."""
     plan, surveys, times = Plan(), [], []
     answer_keys = AnswerKeys(manifest)
+    price = None if attempt.config.max_cost is None else price_for(manifest, attempt.config)
     for shelf, shards in shards_by_shelf(manifest).items():
-        index = AnswerIndex(store, shelf, manifest.run_id)
+        index = AnswerIndex(store, shelf, manifest.run_id, read_only=read_only)
         for shard in shards:
-            if stop.is_set:
+            if attempt.stop.is_set:
                 return plan
             questions = load_questions(store, shard, answer_keys)
             keys = key_array(question.key for question in questions)
-            states = index.states(keys)
-            sizes = [prompt_bytes(question.messages) for question in questions]
-            surveys.append(_Survey(shard, keys, states, states < State.REJECTED, np.array(sizes, np.int32)))
-            if len(replied_at := index.reply_times(keys)):
+            found = index.find(keys)
+            states, is_new = found["state"].copy(), found["is_own"] & (found["time"] >= attempt.began_at)
+            sizes = np.array([prompt_bytes(question.messages) for question in questions], np.int32)
+            surveys.append(_Survey(shard, keys, states, states < State.REJECTED, is_new, sizes))
+            if len(replied_at := found["time"][(states == State.REPLIED) & ~is_new]):
                 times += [int(replied_at.min()), int(replied_at.max())]
+            if price:
+                plan.paid |= _paid(shard, questions, found, set(index.first_uses(keys)), price)
     plan.copies = _ask_repeats_once(surveys)
     plan.jobs = _shortest_first([_job(survey) for survey in surveys if survey.missing.any()])
     plan.reply_times = (min(times), max(times)) if times else None
     for survey in surveys:
-        plan.reused_prompt_bytes += int(survey.prompt_bytes[survey.states == State.REPLIED].sum())
+        is_reused = (survey.states == State.REPLIED) & ~survey.is_new
+        plan.reused_prompt_bytes += int(survey.prompt_bytes[is_reused].sum())
         longest = int(survey.prompt_bytes[survey.missing].max(initial=0))
         plan.longest_prompt_bytes = max(plan.longest_prompt_bytes, longest)
-        plan.reused[survey.shard.benchmark] += int((survey.states == State.REPLIED).sum())
+        plan.reused[survey.shard.benchmark] += int(is_reused.sum())
     return plan
+
+
+def _paid(
+    shard: Shard, questions: list[Question], found: NDArray[np.void], uncounted: set[str], price: Price
+) -> dict[int, float]:
+    paid = {}
+    for row in np.flatnonzero(found["is_own"] & ~found["is_copy"]).tolist():
+        if questions[row].key in uncounted:
+            uncounted.remove(questions[row].key)
+            *tokens, is_batched = found[["prompt_tokens", "cached_tokens", "completion_tokens", "is_batched"]][
+                row
+            ].item()
+            paid[shard.run_row + row] = price.of(*tokens, is_batched=is_batched)
+    return paid
 
 
 def still_missing(store: Store, manifest: Manifest, job: Job) -> Job:

@@ -16,12 +16,15 @@ from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, resolve
 from rolleval.config import RunConfig, validated
 from rolleval.errors import InputError, install_hint
-from rolleval.inference.identity import identify, identity_of
+from rolleval.inference.identity import check_identity, identify
 from rolleval.inference.local.backends import choose_backend
-from rolleval.pipeline.parts import share_of_concurrency
+from rolleval.inference.prices import price_for, price_of
+from rolleval.pipeline.looks import largest_sample
+from rolleval.pipeline.parts import share_of_limits
+from rolleval.results import Price
 from rolleval.store import epochs, runs
 from rolleval.store.files import Store, absolute_location, open_store, unique_name
-from rolleval.store.manifest import Manifest, SelectedBenchmark, SelectedSubset, Settings
+from rolleval.store.manifest import Manifest, Sampling, SelectedBenchmark, SelectedSubset, Settings
 
 _PACKAGES = ("rolleval", "prefect", "openai", "pyarrow")
 _LOCAL_PACKAGES = ("transformers", "torch")
@@ -36,8 +39,12 @@ def draft_run(config: RunConfig, *, will_ask: bool = True) -> tuple[Store, Manif
         raise InputError("--constrain sets structured_outputs, so --extra-body must not")
     config = config if config.api_url or not will_ask else choose_backend(config)
     model = identify(config)
+    price = price_of(config.model, config.api_url, config.price)
+    _check_budget(config, price)
     store = open_store(config.store, create=True)
     benchmarks = [_select(pinned, config.limit) for pinned in resolve(store, config)]
+    if config.precision:
+        benchmarks = [largest_sample(store, benchmark, config.precision) for benchmark in benchmarks]
     locations = {"store": store.uri, "data": {name: absolute_location(path) for name, path in config.data.items()}}
     return store, Manifest(
         run_id=unique_name(),
@@ -48,6 +55,8 @@ def draft_run(config: RunConfig, *, will_ask: bool = True) -> tuple[Store, Manif
         settings=Settings(**config.model_dump(include=set(Settings.model_fields))),
         epoch=epochs.current_epoch(store, model.folder) + config.fresh,
         benchmarks=benchmarks,
+        sampling=Sampling(precision=config.precision, seed=config.seed) if config.precision else None,
+        price=price,
         config=config.model_dump(mode="json") | locations,
     )
 
@@ -65,8 +74,8 @@ def config_to_resume(manifest: Manifest, changes: Mapping[str, Any]) -> RunConfi
     config = validated(RunConfig, {**manifest.config, **changes})
     if config.api_url != manifest.config["api_url"] and (manifest.model.weights or not config.model_id):
         raise InputError("--api-url can change on resuming only for an API run that was started with --model-id")
-    if identity_of(config, manifest.model.weights) != manifest.model.identity:
-        raise InputError(f"a file named in --server-args has changed or moved since run {manifest.run_id} began")
+    check_identity(config, manifest)
+    _check_budget(config, price_for(manifest, config))
     _check_attempt(config)
     return config
 
@@ -78,7 +87,16 @@ def _check_attempt(config: RunConfig) -> None:
     if config.ray and not find_spec("prefect_ray"):
         raise InputError(f"--ray needs the extra `ray`. {install_hint('ray')}")
     if config.share:
-        share_of_concurrency(config, config.share)
+        share_of_limits(config, config.share)
+    if config.batch and not config.api_url:
+        raise InputError("--batch needs --api-url: a local model has no Batch API")
+    if config.batch and (config.part or config.ray):
+        raise InputError("--batch leaves the work to the provider, so it takes neither --part nor --ray")
+
+
+def _check_budget(config: RunConfig, price: Price | None) -> None:
+    if config.max_cost is not None and price is None:
+        raise InputError(f"--max-cost needs a price, and that of {config.model} is unknown. Give --price IN,OUT.")
 
 
 def api_key_of(config: RunConfig) -> str | None:

@@ -2,8 +2,9 @@
 
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.stored_rows import load_rows
-from rolleval.inference.stop import Stop
+from rolleval.config import RunConfig
 from rolleval.pipeline.advice import reuse_notice
+from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.plan import make_plan
 from rolleval.pipeline.shards import shards_by_shelf
 from rolleval.results import BenchmarkPreview, Preview
@@ -15,28 +16,36 @@ _BYTES_A_TOKEN = 4
 
 
 def preview(store: Store, manifest: Manifest) -> Preview:
-    plan = make_plan(store, manifest, Stop())
+    config, price = RunConfig.model_validate(manifest.config), manifest.price
+    plan = make_plan(store, manifest, Attempt(config), read_only=True)
     prompts: dict[str, str] = {}
     for shard in (shards[0] for shards in shards_by_shelf(manifest).values()):
         benchmark = benchmark_named(shard.benchmark)
         if (kind := benchmark.prompt_kind(shard.subset)) not in prompts:
-            prompts[kind] = benchmark.prompt(shard.subset, load_rows(store, shard.path, 1)[0][0])
+            prompts[kind] = benchmark.prompt(shard.subset, load_rows(store, shard.path, shard.places[:1])[0][0])
     benchmarks = {}
     for selected in manifest.benchmarks:
         jobs = [job for job in plan.jobs if job.shard.benchmark == selected.name]
         to_ask = sum(job.size for job in jobs)
+        prompt_tokens = sum(job.prompt_bytes for job in jobs) // _BYTES_A_TOKEN
+        reply_tokens = to_ask * manifest.settings.max_tokens
         benchmarks[selected.name] = BenchmarkPreview(
             subsets=len(selected.subsets),
-            rows=sum(subset.selected for subset in selected.subsets),
+            rows=selected.sampled or selected.population,
             cached=plan.reused[selected.name],
             to_ask=to_ask,
-            estimated_prompt_tokens=sum(job.prompt_bytes for job in jobs) // _BYTES_A_TOKEN,
-            max_completion_tokens=to_ask * manifest.settings.max_tokens,
+            estimated_prompt_tokens=prompt_tokens,
+            max_completion_tokens=reply_tokens,
+            estimated_prompt_dollars=price and price.of(prompt_tokens, 0, 0, is_batched=config.batch),
+            max_completion_dollars=price and price.of(0, 0, reply_tokens, is_batched=config.batch),
         )
     warnings = [warning for b in manifest.benchmarks for subset in b.subsets for warning in subset.warnings]
+    if manifest.sampling:
+        warnings.append("These are the most rows that --precision can need. A score far from 50% needs fewer.")
     notice = reuse_notice(manifest, plan)
     return Preview(
         model=manifest.model.name,
+        price=price,
         benchmarks=benchmarks,
         prompts=prompts,
         warnings=[*warnings, notice] if notice else warnings,

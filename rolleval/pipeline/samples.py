@@ -1,6 +1,6 @@
 """Score stored answers, a shard at a time. This never calls the model."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,15 +8,17 @@ import orjson
 
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.inference.keys import AnswerKeys
+from rolleval.pipeline.bill import Bill
 from rolleval.pipeline.shards import Question, Shard, load_questions
 from rolleval.scoring.grading import Grade, grade
 from rolleval.scoring.tally import Tally
 from rolleval.store import parquet, runs, schemas
-from rolleval.store.answers import Answer, AnswerIndex, key_array
+from rolleval.store.answer_index import AnswerIndex
+from rolleval.store.answers import Answer, key_array
+from rolleval.store.compaction import compact
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
 
-_TOKENS = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
 _MOST_VALUES = 100
 
 
@@ -25,31 +27,26 @@ class Findings:
     """What the merge needs from one shelf. Its size does not follow the number of rows."""
 
     tallies: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    usage: Counter[str] = field(default_factory=Counter)
-    billed: Counter[str] = field(default_factory=Counter)
+    bill: Bill = field(default_factory=Bill)
     seen: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """Distinct values by answer column, and errors by outcome."""
 
     def count(self, answer: Answer, run_id: str) -> None:
         if answer.outcome == "reply":
-            for column in ("served_model", "system_fingerprint", "sent"):
-                self._note(column, getattr(answer, column))
+            self._note("served_model", answer.served_model)
+            self._note("system_fingerprint", answer.system_fingerprint)
+            self._note("sent", answer.sent)
         else:
             self._note(answer.outcome, answer.error)
-        if answer.copied_from or (answer.outcome != "reply" and answer.prompt_tokens is None):
-            return
-        for total in (self.usage, self.billed) if answer.run_id == run_id else (self.usage,):
-            total["answers"] += 1
-            for column in _TOKENS:
-                total[column] += getattr(answer, column) or 0
+        self.bill.add(answer, is_own=answer.run_id == run_id)
 
     def _note(self, name: str, value: str | None) -> None:
         if value and len(self.seen[name]) < _MOST_VALUES:
             self.seen[name].add(value)
 
 
-def score_shards(store: Store, manifest: Manifest, scoring_id: str, shards: list[Shard]) -> Findings:
-    """Write the samples of shards that share a shelf."""
+def score_shards(store: Store, manifest: Manifest, scoring_id: str | None, shards: list[Shard]) -> Findings:
+    """Score shards that share a shelf. Without a `scoring_id`, nothing is written."""
     findings = Findings()
     answer_keys = AnswerKeys(manifest)
     index = AnswerIndex(store, shards[0].shelf, manifest.run_id)
@@ -66,8 +63,11 @@ def score_shards(store: Store, manifest: Manifest, scoring_id: str, shards: list
             groups, result = (benchmark.groups(shard.subset, question.row), grade(benchmark, question.row, answer))
             tally.add(shard.subset, groups, result)
             samples.append(_sample(shard, question, groups, answer, result))
-        content = parquet.encode(parquet.table_of(samples, schemas.SAMPLES))
-        store.put(runs.samples_path(manifest.run_id, scoring_id, shard.number), content)
+        if scoring_id:
+            content = parquet.encode(parquet.table_of(samples, schemas.SAMPLES))
+            store.put(runs.samples_path(manifest.run_id, scoring_id, shard.number), content)
+    if scoring_id:
+        compact(index.parts)
     return findings
 
 

@@ -1,17 +1,22 @@
 """A shard is one pinned part of a subset: the unit that is asked, scored and held in memory."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rolleval.benchmarks.base import Message, Row
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.stored_rows import load_rows
 from rolleval.inference.keys import AnswerKeys
+from rolleval.scoring.sampling import draw
 from rolleval.store.answers import Shelf
 from rolleval.store.datasets import rows_path
 from rolleval.store.files import Store
-from rolleval.store.manifest import Manifest
+from rolleval.store.manifest import Manifest, SelectedBenchmark
 
 
 @dataclass(frozen=True)
@@ -23,15 +28,20 @@ class Shard:
     shelf: Shelf
     path: str
     first_row: int
-    """The place of its first row in the subset."""
+    """The place of its part in the subset."""
     run_row: int
-    """And in the whole run."""
-    rows: int
+    """The place of its first row in the whole run."""
+    places: Sequence[int]
+    """Of the run's rows in the part."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.places)
 
     @property
     def title(self) -> str:
         name = self.benchmark if self.benchmark.endswith(self.subset) else f"{self.benchmark} {self.subset}"
-        return f"{name} rows {self.first_row}-{self.first_row + self.rows - 1}"
+        return f"{name} rows {self.first_row + self.places[0]}-{self.first_row + self.places[-1]}"
 
 
 class Question(NamedTuple):
@@ -47,25 +57,36 @@ def shards_by_shelf(manifest: Manifest) -> dict[Shelf, list[Shard]]:
     shelves: dict[Shelf, list[Shard]] = defaultdict(list)
     number = run_row = 0
     for benchmark in manifest.benchmarks:
+        drawn = _drawn(manifest, benchmark)
         for subset in benchmark.subsets:
             shelf = keys.shelf(benchmark.family, subset.name)
             first_row = 0
             for part, part_rows in enumerate(subset.part_rows):
-                if rows := min(part_rows, subset.selected - first_row):
+                places: Sequence[int] = range(min(part_rows, subset.selected - first_row))
+                if drawn:
+                    start, end = np.searchsorted(drawn[subset.name], [first_row, first_row + part_rows])
+                    places = tuple((drawn[subset.name][start:end] - first_row).tolist())
+                if places:
                     path = rows_path(benchmark.name, subset.revision, subset.name, part)
-                    shelves[shelf].append(
-                        Shard(number, benchmark.name, subset.name, shelf, path, first_row, run_row, rows)
-                    )
-                    first_row += rows
-                    run_row += rows
+                    shard = Shard(number, benchmark.name, subset.name, shelf, path, first_row, run_row, places)
+                    shelves[shelf].append(shard)
+                    run_row += len(places)
                     number += 1
+                first_row += part_rows
     return dict(shelves)
+
+
+def _drawn(manifest: Manifest, benchmark: SelectedBenchmark) -> dict[str, NDArray[np.intp]] | None:
+    if not manifest.sampling or benchmark.sampled in (None, benchmark.population):
+        return None
+    sizes = {subset.name: subset.selected for subset in benchmark.subsets}
+    return draw(sizes, benchmark.sampled or 0, manifest.sampling.seed)
 
 
 def load_questions(store: Store, shard: Shard, keys: AnswerKeys) -> list[Question]:
     benchmark = benchmark_named(shard.benchmark)
     questions = []
-    for row, row_hash in load_rows(store, shard.path, shard.rows):
+    for row, row_hash in load_rows(store, shard.path, shard.places):
         messages = benchmark.messages(shard.subset, row)
         questions.append(Question(row, row_hash, messages, keys.of(messages)))
     return questions

@@ -5,15 +5,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
-from rich.table import Table
 from rich.text import Text
 
 from rolleval.pipeline.attempt import Phase, Progress
 from rolleval.report.terminal import say
+from rolleval.text import dollars
 
 _PHASES: dict[Phase, str] = {
     "starting": "Starting Prefect",
@@ -21,6 +21,7 @@ _PHASES: dict[Phase, str] = {
     "joining": "Joining Ray",
     "loading": "Loading the model",
     "asking": "Asking",
+    "waiting": "Waiting for the Batch API",
     "scoring": "Scoring",
 }
 _RATE_SECONDS = 60
@@ -35,20 +36,26 @@ class Meter:
         self._readings: deque[tuple[float, int]] = deque()
 
     def describe(self, progress: Progress, now: float) -> str:
+        counts = progress.counts
         if not self._readings:
             self._readings.append((progress.asking_since, 0))
-        if progress.asked != self._readings[-1][1]:
-            self._readings.append((now, progress.asked))
+        if counts.asked != self._readings[-1][1]:
+            self._readings.append((now, counts.asked))
         while len(self._readings) > 2 and now - self._readings[1][0] > _RATE_SECONDS:
             self._readings.popleft()
         since, asked_then = self._readings[0]
-        rate = (progress.asked - asked_then) / max(now - since, 1e-3)
-        left = _clock((progress.to_ask - progress.asked) / rate) if rate else "?"
-        accuracy = f"{progress.correct / progress.scored:.1%}" if progress.scored else "-"
-        return (
-            f"{progress.asked:,}/{progress.to_ask:,}  {rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 2}f} rows/s  "
-            f"{left} left  retries {progress.retries:,}  acc {accuracy}"
-        )
+        rate = (counts.asked - asked_then) / max(now - since, 1e-3)
+        figures = [
+            f"{counts.asked:,}/{progress.to_ask:,}",
+            f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 2}f} rows/s",
+            f"{_clock((progress.to_ask - counts.asked) / rate) if rate else '?'} left",
+            f"retries {counts.retries:,}",
+            f"acc {f'{counts.correct / counts.scored:.1%}' if counts.scored else '-'}",
+            f"{_rounded(counts.tokens)} tokens",
+            f"cost {dollars(counts.dollars if progress.is_priced else None)}" if counts.asked else "",
+            f"limit {progress.limit:,}" if progress.limit else "",
+        ]
+        return "  ".join(filter(None, figures))
 
 
 @contextmanager
@@ -70,12 +77,8 @@ class _Bar:
         if progress.phase != "asking":
             self._spinner.update(text=Text(_PHASES[progress.phase]))
             return self._spinner
-        line = Table.grid(padding=(0, 1), expand=True)
-        line.add_column(ratio=1)
-        line.add_column(no_wrap=True)
         figures = Text(self._meter.describe(progress, time.monotonic()))
-        line.add_row(ProgressBar(total=progress.to_ask, completed=progress.asked), figures)
-        return line
+        return Group(figures, ProgressBar(total=progress.to_ask, completed=progress.counts.asked))
 
 
 class _Lines:
@@ -101,6 +104,11 @@ class _Lines:
         if progress.phase not in (self._phase, "asking"):
             say(self._console, f"{_PHASES[progress.phase]}…")
         self._phase = progress.phase
+
+
+def _rounded(count: int) -> str:
+    size, unit = next(((size, unit) for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if count >= size), (1, ""))
+    return f"{count / size:.1f}{unit}" if unit else str(count)
 
 
 def _clock(seconds: float) -> str:

@@ -43,10 +43,10 @@ def _submitted_tasks(manifest: Manifest, result: RunResult) -> dict[str, str]:
             continue
         if selected.split != "test":
             raise InputError(f"run {manifest.run_id} is of --split {selected.split}; a submission needs --split test")
-        if any(subset.selected < subset.rows for subset in selected.subsets):
+        if (selected.sampled or selected.population) < sum(subset.rows for subset in selected.subsets):
             raise InputError(
                 f"run {manifest.run_id} took only part of {selected.name}; a submission needs every row. "
-                "Run again without --limit, which reuses these answers."
+                "Run again without --limit and --precision, which reuses these answers."
             )
         tasks[selected.name] = benchmark.task
     if not tasks:

@@ -4,11 +4,12 @@ from rich.console import Console
 
 from rolleval.benchmarks.arxivroll import TASK_NAMES
 from rolleval.report.terminal import print_table, say
-from rolleval.results import STATUSES, BenchmarkResult, GroupResult, Metric, Preview, RunResult
+from rolleval.results import STATUSES, BenchmarkResult, GroupResult, Metric, Preview, Price, RunResult, Verification
 from rolleval.store.runs import command_for
-from rolleval.text import counted, duration, excerpt
+from rolleval.text import counted, dollars, duration, excerpt
 
 _METRIC_NAMES = {"acc_subset_mean": "mean over subsets"}
+_NO_PRICE = "unknown; --price IN,OUT states the price."
 _MOST_GROUPS = 12
 _MOST_RANGES = 8
 
@@ -35,6 +36,8 @@ def print_result(console: Console, result: RunResult) -> None:
         say(console, f"Warning: {warning}", "yellow")
     if result.scoring_id:
         say(console, _costs(result))
+        if result.price:
+            say(console, _price_line(result.price), "dim")
         say(console, f"Files: {result.store}/runs/{result.run_id}", "dim")
     elif result.part:
         state = "done" if result.part.complete else "not done"
@@ -62,10 +65,31 @@ def print_preview(console: Console, preview: Preview) -> None:
         say(console, prompt + "\n")
     say(console, f"Dry run for {preview.model}: nothing was asked.", "bold")
     header = ["benchmark", "subsets", "rows", "cached", "to ask", "prompt tokens, estimated", "reply tokens, at most"]
-    rows = [[name, *(f"{count:,}" for _, count in figures)] for name, figures in preview.benchmarks.items()]
+    rows = []
+    for name, b in preview.benchmarks.items():
+        counts = (b.subsets, b.rows, b.cached, b.to_ask, b.estimated_prompt_tokens, b.max_completion_tokens)
+        rows.append([name, *(f"{count:,}" for count in counts)])
     print_table(console, header, rows)
+    if preview.price:
+        prompts = sum(b.estimated_prompt_dollars or 0 for b in preview.benchmarks.values())
+        replies = sum(b.max_completion_dollars or 0 for b in preview.benchmarks.values())
+        say(console, f"Cost: about {dollars(prompts)} for the prompts, and at most {dollars(replies)} for the replies.")
+        say(console, _price_line(preview.price), "dim")
+    else:
+        say(console, f"Cost: {_NO_PRICE}")
     for warning in preview.warnings:
         say(console, warning, "yellow")
+
+
+def print_verification(console: Console, found: Verification) -> None:
+    for problem in found.problems:
+        say(console, f"{problem.path}: {problem.problem}{'; moved to damaged/' if problem.set_aside else ''}", "yellow")
+    held = ", ".join([counted(found.files, "file"), counted(found.runs, "run"), counted(found.answers, "answer")])
+    say(console, f"{found.store}: {held}. {counted(len(found.problems), 'problem')}.", "bold")
+    if found.answered_twice:
+        say(console, f"Replies that repeat an earlier one's request, and do not count: {found.answered_twice:,}.")
+    if found.set_aside:
+        say(console, f"damaged/ holds {counted(found.set_aside, 'file')}.")
 
 
 def _ranges(ranges: list[tuple[int, int]]) -> str:
@@ -75,11 +99,24 @@ def _ranges(ranges: list[tuple[int, int]]) -> str:
 
 def _costs(result: RunResult) -> str:
     retries = f" with {result.retries:,} {'retry' if result.retries == 1 else 'retries'}" if result.retries else ""
+    if not result.price:
+        cost = _NO_PRICE
+    elif result.billed.dollars is None:
+        cost = "unknown, as the endpoint left token counts out."
+    elif result.usage.dollars in (None, result.billed.dollars):
+        cost = f"{dollars(result.billed.dollars)}."
+    else:
+        cost = f"{dollars(result.billed.dollars)}, or {dollars(result.usage.dollars)} with the reused answers."
     return (
         f"Reused {counted(result.reused, 'answer')} and asked {result.asked:,}{retries}, "
         f"in {duration(result.seconds)}. "
-        f"Tokens billed to this run: {result.billed.prompt_tokens:,} in, {result.billed.completion_tokens:,} out."
+        f"Tokens billed to this run: {result.billed.prompt_tokens:,} in, {result.billed.completion_tokens:,} out. "
+        f"Cost: {cost}"
     )
+
+
+def _price_line(price: Price) -> str:
+    return f"A million tokens cost {dollars(price.input)} in and {dollars(price.output)} out, by {price.source}."
 
 
 def _print_benchmark(console: Console, name: str, result: BenchmarkResult) -> None:
@@ -89,6 +126,9 @@ def _print_benchmark(console: Console, name: str, result: BenchmarkResult) -> No
     counts = ", ".join(f"{getattr(result, status):,} {status}" for status in STATUSES)
     keyed = f"; {result.scored:,} have a key" if 0 < result.scored < result.rows else ""
     say(console, f"{counted(result.rows, 'row')}: {counts}{keyed}")
+    if sample := result.sample:
+        settings = f"--precision {sample.precision:g} --seed {sample.seed}"
+        say(console, f"They are a random sample of {sample.population:,} ({settings}).")
     if not result.scored or not result.groups:
         return
     console.print()

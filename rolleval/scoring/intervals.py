@@ -9,13 +9,14 @@ from rolleval.results import Metric
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def share(hits: int, total: int) -> Metric:
-    """Wilson's score interval."""
-    centre = (hits + _Z**2 / 2) / (total + _Z**2)
-    margin = _Z * sqrt(hits * (total - hits) / total + _Z**2 / 4) / (total + _Z**2)
+def share(hits: float, total: int, taken: float = 0.0) -> Metric:
+    """Wilson's score interval. `taken` is the share of a finite set that the rows were drawn from, if they were."""
+    value, size = hits / total, total / (1 - taken)
+    centre = (value * size + _Z**2 / 2) / (size + _Z**2)
+    margin = _Z * sqrt(value * (1 - value) * size + _Z**2 / 4) / (size + _Z**2)
     low = 0.0 if hits == 0 else centre - margin
     high = 1.0 if hits == total else centre + margin
-    return Metric(value=hits / total, low=low, high=high)
+    return Metric(value=value, low=low, high=high)
 
 
 def mean_of_shares(shares: Sequence[tuple[int, int]]) -> Metric:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rolleval.benchmarks.base import Benchmark
-from rolleval.results import STATUSES, BenchmarkResult, GroupResult
+from rolleval.results import STATUSES, BenchmarkResult, GroupResult, Sample
 from rolleval.scoring.grading import Grade
 from rolleval.scoring.intervals import mean_of_shares, share
 
@@ -36,8 +36,9 @@ class Tally:
         self.cells[_Cell(subset, tuple(groups.items()), grade.status, grade.acc, grade.exact_match)] += 1
 
 
-def summarise(benchmark: Benchmark, tallies: Iterable[Tally]) -> BenchmarkResult:
+def summarise(benchmark: Benchmark, tallies: Iterable[Tally], sample: Sample | None = None) -> BenchmarkResult:
     cells = [cell for tally in tallies for cell in tally.cells.items()]
+    taken = sum(count for _, count in cells) / sample.population if sample else 0.0
     groups: dict[str, dict[str, GroupResult]] = {}
     for dimension in dict.fromkeys(name for cell, _ in cells for name, _ in cell.groups):
         members: dict[str, _Cells] = defaultdict(list)
@@ -45,15 +46,16 @@ def summarise(benchmark: Benchmark, tallies: Iterable[Tally]) -> BenchmarkResult
             members[dict(cell.groups).get(dimension, MISSING_GROUP)].append((cell, count))
         by_subset = benchmark.has_subsets and dimension != "subset"
         groups[dimension] = {
-            value: GroupResult(**_figures(benchmark, members[value], by_subset)) for value in sorted(members)
+            value: GroupResult(**_figures(benchmark, members[value], by_subset, taken)) for value in sorted(members)
         }
-    return BenchmarkResult(title=benchmark.title, groups=groups, **_figures(benchmark, cells, benchmark.has_subsets))
+    figures = _figures(benchmark, cells, benchmark.has_subsets, taken)
+    return BenchmarkResult(title=benchmark.title, sample=sample, groups=groups, **figures)
 
 
-def _figures(benchmark: Benchmark, cells: _Cells, by_subset: bool) -> dict[str, Any]:
+def _figures(benchmark: Benchmark, cells: _Cells, by_subset: bool, taken: float) -> dict[str, Any]:
     counts = {status: sum(count for cell, count in cells if cell.status == status) for status in STATUSES}
     keyed = [(cell, count) for cell, count in cells if cell.acc is not None]
-    metrics = {name: share(*_hits(keyed, name)) if keyed else None for name in benchmark.metrics}
+    metrics = {name: share(*_hits(keyed, name), taken) if keyed else None for name in benchmark.metrics}
     if by_subset:
         subsets: dict[str, _Cells] = defaultdict(list)
         for cell, count in keyed:

@@ -1,9 +1,16 @@
 """A model's epochs. `--fresh` opens one, and answers from earlier epochs are then never reused."""
 
 import re
+from typing import Any
 
+from rolleval.results import Record
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, canonical_json
+
+
+class EpochRecord(Record):
+    epoch: int
+    identity: dict[str, Any]
 
 
 def current_epoch(store: Store, model_folder: str) -> int:
@@ -18,5 +25,5 @@ def record_epoch(store: Store, manifest: Manifest) -> None:
     """
     path = f"answers/{manifest.model.folder}/epoch-{manifest.epoch}.json"
     if store.get(path) is None:
-        content = canonical_json({"epoch": manifest.epoch, "identity": manifest.model.identity})
+        content = canonical_json(EpochRecord(epoch=manifest.epoch, identity=manifest.model.identity).model_dump())
         store.put(path, content.encode() + b"\n")

@@ -3,8 +3,8 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -12,13 +12,17 @@ from typing import Any, BinaryIO, TypeVar
 import fsspec
 from pydantic import ValidationError
 
-from rolleval.errors import InputError, RollevalError, StoreError
+from rolleval.errors import DamagedFileError, InputError, RollevalError, StoreError
 from rolleval.results import Record
+from rolleval.store.outages import Patience
 from rolleval.text import excerpt
 
 FORMAT_VERSION = 1
 
+_MOST_DELETIONS = 1000
+
 RecordT = TypeVar("RecordT", bound=Record)
+T = TypeVar("T")
 
 
 def unique_name() -> str:
@@ -46,9 +50,12 @@ def is_remote(location: str) -> bool:
 def filesystem_of(location: str) -> Any:
     if not is_remote(location):
         return fsspec.filesystem("file")
-    # s3fs retries too, so botocore's own retries are cut to keep an unreachable server a matter of seconds.
+    # s3fs and `Patience` retry too, so botocore's retries are cut to keep a wrong address a matter of seconds.
     limits = {"connect_timeout": 5, "read_timeout": 30, "retries": {"total_max_attempts": 1}}
-    return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs={**limits, "max_pool_connections": 32})
+    # With more than one stream for a file, s3fs asks for its size before every read.
+    return fsspec.filesystem(
+        "s3", use_listings_cache=False, max_concurrency=1, config_kwargs={**limits, "max_pool_connections": 32}
+    )
 
 
 def describe_failure(error: Exception, location: str) -> str:
@@ -63,15 +70,19 @@ class Store:
 
     def __init__(self, location: str) -> None:
         self.uri = absolute_location(location)
+        self.set_aside_paths: list[str] = []
+        """The damaged files that this process has moved to `damaged/`."""
+        self._is_remote = is_remote(self.uri)
         self._fs = filesystem_of(self.uri)
+        self._patience = Patience(self.uri)
 
     def locate(self, path: str) -> str:
         return f"{self.uri}/{path}"
 
     def put(self, path: str, content: bytes, *, only_if_absent: bool = False) -> None:
-        with self._explained("write", path):
+        def write() -> None:
             try:
-                if is_remote(self.uri):
+                if self._is_remote:
                     self._fs.pipe_file(self.locate(path), content, mode="create" if only_if_absent else "overwrite")
                 else:
                     _write_durably(Path(self.locate(path)), content, only_if_absent)
@@ -80,32 +91,72 @@ class Store:
                 if not (only_if_absent and self._fs.exists(self.locate(path))):
                     raise
 
+        self._do("write", path, write)
+
     def get(self, path: str) -> bytes | None:
-        with self._explained("read", path):
+        def read() -> bytes | None:
             try:
                 return bytes(self._fs.cat_file(self.locate(path)))
             except FileNotFoundError:
                 return None
 
+        return self._do("read", path, read)
+
     @contextmanager
     def open(self, path: str) -> Iterator[BinaryIO]:
-        """For reading a few ranges of a large file."""
+        """For reading a few ranges of a large file. It is tried once."""
         with self._explained("read", path), self._fs.open(self.locate(path), cache_type="none") as file:
             yield file
 
+    def delete(self, paths: Sequence[str]) -> None:
+        """A file that is gone already is no error."""
+
+        def remove() -> None:
+            if not self._is_remote:
+                for path in paths:
+                    Path(self.locate(path)).unlink(missing_ok=True)
+                return
+            # s3fs's own `rm` would take a path for a glob.
+            bucket, _, prefix = self.locate("").removeprefix("s3://").partition("/")
+            for start in range(0, len(paths), _MOST_DELETIONS):
+                objects = [{"Key": prefix + path} for path in paths[start : start + _MOST_DELETIONS]]
+                reply = self._fs.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": objects, "Quiet": True})
+                if refusals := reply.get("Errors"):
+                    raise PermissionError(refusals[0].get("Message") or refusals[0].get("Code"))
+
+        if paths:
+            self._do("delete", paths[0], remove)
+
+    def set_aside(self, path: str) -> None:
+        """Move a damaged file to where nothing reads it, under a name that no `*.parquet` matches."""
+        if (content := self.get(path)) is not None:
+            self.put(f"damaged/{path}.damaged", content)
+            self.delete([path])
+            self.set_aside_paths.append(path)
+
     def list(self, folder: str) -> dict[str, int]:
         """The sizes of a folder's entries by name, sorted. A missing folder is an empty one."""
-        with self._explained("list", folder):
+
+        def sizes_by_name() -> dict[str, int]:
             try:
+                if not self._is_remote:
+                    return _list_while_changing(Path(self.locate(folder)))
                 entries = self._fs.ls(self.locate(folder), detail=True)
             except FileNotFoundError:
                 return {}
-        sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+            return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+
+        sizes = self._do("list", folder, sizes_by_name)
         return {name: sizes[name] for name in sorted(sizes) if name and not name.startswith(".")}
 
+    def walk(self) -> Sequence[str]:
+        """Every file's path, sorted."""
+        root = f"{self.uri.removeprefix('s3://')}/"
+        paths = (name.removeprefix(root) for name in self._do("list", "", lambda: self._fs.find(self.uri)))
+        return sorted(path for path in paths if not path.rpartition("/")[2].startswith("."))
+
     def has_bucket(self) -> bool:
-        with self._explained("read", ""):
-            return not is_remote(self.uri) or bool(self._fs.exists(self.uri.split("/")[2]))
+        return not self._is_remote or bool(self._do("read", "", lambda: self._fs.exists(self.uri.split("/")[2])))
 
     def put_record(self, path: str, record: Record) -> None:
         self.put(path, record.model_dump_json(indent=1).encode() + b"\n")
@@ -115,7 +166,11 @@ class Store:
         try:
             return None if content is None else kind.model_validate_json(content)
         except ValidationError as error:
-            raise StoreError(f"{self.locate(path)} is damaged: {error.errors()[0]['msg']}") from None
+            raise DamagedFileError(self.locate(path), error.errors()[0]["msg"]) from None
+
+    def _do(self, verb: str, path: str, request: Callable[[], T]) -> T:
+        with self._explained(verb, path):
+            return self._patience.call(request) if self._is_remote else request()
 
     @contextmanager
     def _explained(self, verb: str, path: str) -> Iterator[None]:
@@ -150,6 +205,17 @@ def open_store(location: str, *, create: bool = False) -> Store:
             f"reads (up to {FORMAT_VERSION}). Upgrade rolleval; the store was not changed."
         )
     return store
+
+
+def _list_while_changing(folder: Path) -> dict[str, int]:
+    """One pass over a folder can miss both a compacted part and those that it replaces, so two must agree."""
+    earlier: set[str] | None = None
+    while True:
+        names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+        if earlier is not None and earlier <= names:
+            with suppress(FileNotFoundError):
+                return {name: (folder / name).lstat().st_size for name in names}
+        earlier = names
 
 
 def _write_durably(target: Path, content: bytes, only_if_absent: bool) -> None:

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from rolleval.results import Record
+from rolleval.results import Price, Record
 
 
 def canonical_json(value: Any) -> str:
@@ -74,6 +75,17 @@ class SelectedBenchmark(Record):
     family: str
     split: str
     subsets: list[SelectedSubset]
+    sampled: int | None = None
+    """With `--precision`, the run takes at most this many of the selected rows."""
+
+    @property
+    def population(self) -> int:
+        return sum(subset.selected for subset in self.subsets)
+
+
+class Sampling(Record):
+    precision: float
+    seed: int
 
 
 class Manifest(Record):
@@ -86,9 +98,15 @@ class Manifest(Record):
     epoch: int
     protocol: str = "standard"
     benchmarks: list[SelectedBenchmark]
+    sampling: Sampling | None = None
+    price: Price | None = None
     config: dict[str, Any]
     """The `RunConfig`, without the key."""
 
     @property
     def rows(self) -> int:
-        return sum(subset.selected for benchmark in self.benchmarks for subset in benchmark.subsets)
+        return sum(benchmark.sampled or benchmark.population for benchmark in self.benchmarks)
+
+    def with_samples(self, sizes: Mapping[str, int]) -> Self:
+        benchmarks = [benchmark.model_copy(update={"sampled": sizes[benchmark.name]}) for benchmark in self.benchmarks]
+        return self.model_copy(update={"benchmarks": benchmarks})

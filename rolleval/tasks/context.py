@@ -4,11 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from prefect.utilities.annotations import opaque
 
 from rolleval.pipeline.asking import Asker
 from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.plan import Plan
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
+
+if TYPE_CHECKING:
+    from rolleval.pipeline.batching import Batcher
 
 
 @dataclass
@@ -16,7 +23,10 @@ class RunContext:
     store: Store
     manifest: Manifest
     attempt: Attempt
+    early_plan: Plan | None = None
+    """Made while Prefect started."""
     asker: Asker | None = None
+    batcher: "Batcher | None" = None
 
 
 CURRENT: ContextVar[RunContext] = ContextVar("rolleval_run")
@@ -29,3 +39,8 @@ def entered(context: RunContext) -> Iterator[RunContext]:
         yield context
     finally:
         CURRENT.reset(token)
+
+
+def as_is(value: Any) -> Any:
+    """Keeps Prefect from searching a parameter's every field for futures."""
+    return opaque(value)

@@ -5,11 +5,11 @@ from functools import partial
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
-from rolleval.pipeline.merge import merge
+from rolleval.pipeline.merge import merge, summaries
 from rolleval.pipeline.plan import Job, Plan, copy_answers, make_plan
 from rolleval.pipeline.samples import Findings, score_shards
-from rolleval.pipeline.shards import Shard
-from rolleval.results import RunResult
+from rolleval.pipeline.shards import Shard, shards_by_shelf
+from rolleval.results import BenchmarkResult, RunResult
 from rolleval.tasks.context import CURRENT
 
 _step = partial(task, cache_policy=NO_CACHE, persist_result=False)
@@ -18,7 +18,7 @@ _step = partial(task, cache_policy=NO_CACHE, persist_result=False)
 @_step(name="plan", task_run_name="plan the missing answers")
 def plan_run() -> Plan:
     run = CURRENT.get()
-    plan = make_plan(run.store, run.manifest, run.attempt.stop)
+    plan, run.early_plan = run.early_plan or make_plan(run.store, run.manifest, run.attempt), None
     get_run_logger().info("%d answers reused, %d to ask.", plan.reused.total(), plan.to_ask)
     return plan
 
@@ -28,6 +28,29 @@ def ask_shard(job: Job) -> int:
     asker = CURRENT.get().asker
     assert asker, "the flow opens the asker before it fans out"
     return asker.ask(job)
+
+
+@_step(name="submit", task_run_name="submit batches")
+def submit_batches(plan: Plan) -> None:
+    batcher = CURRENT.get().batcher
+    assert batcher, "the flow opens the batcher first"
+    batcher.submit(plan)
+
+
+@_step(name="collect", task_run_name="wait for the batches")
+def collect_batches() -> None:
+    batcher = CURRENT.get().batcher
+    assert batcher, "the flow opens the batcher first"
+    batcher.collect()
+
+
+@_step(name="look", task_run_name="score the sample so far")
+def score_look(plan: Plan) -> dict[str, BenchmarkResult]:
+    run = CURRENT.get()
+    copy_answers(run.store, run.manifest.run_id, plan.copies)
+    plan.copies.clear()
+    shelves = shards_by_shelf(run.manifest).values()
+    return summaries(run.manifest, [score_shards(run.store, run.manifest, None, shards) for shards in shelves])
 
 
 @_step(name="share", task_run_name="share the answers of repeated rows")

@@ -21,8 +21,8 @@ def test_parts_started_at_once_share_one_run_and_ask_each_row_once(evaluate, end
     )
     merge = start("merge", "--config", config, "--wait", 4, "--json")
     parts = [finish(job) for job in [start("run", "--config", config, "--part", f"{n}/2", "--json") for n in (0, 1)]]
+    assert [part.returncode for part in parts] == [0, 0], [part.stderr for part in parts]
     merged = json.loads(finish(merge).stdout)
-    assert [part.returncode for part in parts] == [0, 0]
     results = [json.loads(part.stdout) for part in parts]
     assert [(result["run_id"], result["asked"]) for result in results] == [(merged["run_id"], 30)] * 2
     assert (set(endpoint.asked.values()), len(open_store(bucket).list("runs"))) == ({1}, 1)

@@ -8,7 +8,7 @@ import pytest
 
 from rolleval import RunConfig
 from rolleval.errors import StoreError
-from rolleval.pipeline import asking
+from rolleval.pipeline import checkpoints
 from rolleval.pipeline.prepare import draft_run
 from rolleval.pipeline.preview import preview
 from tests.support import FULL, finish, shared, start, wait_until
@@ -94,7 +94,7 @@ def test_ctrl_c_in_python_saves_and_then_raises(evaluate, endpoint, store, rows,
 
 def test_while_the_store_is_away_asking_pauses_and_nothing_is_lost(evaluate, endpoint, monkeypatch):
     endpoint.delay = 0.15
-    write, requests_at_failures = asking.write_answers, []
+    write, requests_at_failures = checkpoints.write_answers, []
 
     def away_at_first(*arguments):
         if len(requests_at_failures) < 6:
@@ -102,7 +102,7 @@ def test_while_the_store_is_away_asking_pauses_and_nothing_is_lost(evaluate, end
             raise StoreError("away")
         write(*arguments)
 
-    monkeypatch.setattr(asking, "write_answers", away_at_first)
+    monkeypatch.setattr(checkpoints, "write_answers", away_at_first)
     result = evaluate(concurrency=1, subsets=["2024b_cs_s", "2025a_*"])
     assert requests_at_failures[-2] == requests_at_failures[-1] < 50
     assert (result.complete, endpoint.requests) == (True, 50)
@@ -113,8 +113,8 @@ def test_a_store_that_stays_away_stops_the_run(evaluate, endpoint, monkeypatch):
         raise StoreError("the store is away")
 
     endpoint.delay = 0.2
-    monkeypatch.setattr(asking, "write_answers", away)
-    monkeypatch.setattr(asking, "_STORE_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "write_answers", away)
+    monkeypatch.setattr(checkpoints, "PATIENCE_SECONDS", 0)
     result = evaluate(concurrency=1)
     assert (result.complete, result.stopped) == (False, "the store is away.")
     assert endpoint.requests < 30

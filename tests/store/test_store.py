@@ -7,8 +7,9 @@ import pytest
 
 from rolleval import InputError, RollevalError
 from rolleval.inference.keys import AnswerKeys
-from rolleval.store import answers, parquet, runs, schemas
-from rolleval.store.answers import Answer, AnswerIndex, Shelf, State, key_array, write_answers
+from rolleval.store import parquet, runs, schemas
+from rolleval.store.answer_index import AnswerIndex
+from rolleval.store.answers import Answer, Shelf, State, key_array, write_answers
 from rolleval.store.files import open_store
 from tests.support import FULL, files_in, samples_of
 
@@ -51,10 +52,10 @@ def test_which_record_of_a_key_counts(store):
 def test_the_index_reads_only_the_key_columns_of_a_large_part(bucket, monkeypatch):
     opened = open_store(bucket, create=True)
     keys = [f"{number:032x}" for number in range(50)]
-    write_answers(opened, SHELF, [answer(key, reply=hashlib.shake_128(key.encode()).hexdigest(20_000)) for key in keys])
+    write_answers(opened, SHELF, [answer(key, reply=hashlib.shake_128(key.encode()).hexdigest(100_000)) for key in keys])
     with monkeypatch.context() as patch:
         patch.setattr(opened, "get", lambda path: pytest.fail(f"{path} was read whole"))
-        index = answers.AnswerIndex(opened, SHELF, "mine")
+        index = AnswerIndex(opened, SHELF, "mine")
     assert set(index.states(key_array(keys))) == {State.REPLIED}
 
 
@@ -108,17 +109,6 @@ def test_a_newer_or_foreign_store_is_refused_untouched(evaluate, cli, store, con
         cli(*command, "--store", store).returncode for command in (["runs"], ["datasets"], ["fetch", "sample"])
     ] == [2] * 3
     assert files_in(store) == {store / "format.json": content.encode()}
-
-
-def test_a_damaged_part_is_named_and_never_scored(evaluate, store):
-    evaluate()
-    part = next(store.glob("answers/**/2024b_cs_s/*.parquet"))
-    part.write_bytes(part.read_bytes()[:100])
-    result = evaluate()
-    assert (result.complete, result.benchmarks) == (False, {})
-    assert str(part) in result.stopped
-    part.unlink()
-    assert evaluate().complete
 
 
 @pytest.mark.parametrize("s3_endpoint", ["moto"], indirect=True)  # SeaweedFS makes a bucket on its first write

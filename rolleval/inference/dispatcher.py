@@ -1,0 +1,118 @@
+"""Start each request the moment that the limiter, the rates and the budget allow it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+from rolleval.inference.budget import Budget
+from rolleval.inference.client import ChatClient
+from rolleval.inference.endpoint import Endpoint
+from rolleval.inference.guard import Guard
+from rolleval.inference.outage import Outage
+from rolleval.inference.pacing.limiter import Limiter, Ticket
+from rolleval.inference.pacing.rates import Rates
+from rolleval.inference.responses import Cause, Completion, Fault
+from rolleval.inference.retries import Request, Resolution, RetryPolicy, Verdict
+from rolleval.inference.stop import Stop
+
+Entry = tuple[Request, Callable[[Resolution], None]]
+"""A request, and where its resolution goes."""
+
+# A row that is backing off leaves its place to another. Without a bound, a broken endpoint would get every row.
+_BACKING_OFF_BEFORE_A_REPLY = 32
+_BACKING_OFF = 512
+_LOAD_SIGNS = (Cause.THROTTLED, Cause.OVERLOADED, Cause.TIMEOUT)
+
+
+class Dispatcher:
+    """Other threads append to `waiting`. All else happens in the pump's event loop."""
+
+    def __init__(self, client: ChatClient, endpoint: Endpoint, guard: Guard, budget: Budget | None, stop: Stop) -> None:
+        self.waiting: deque[Entry] = deque()
+        self.limiter = Limiter(endpoint.concurrency)
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.failure: BaseException | None = None
+        self.is_held = False
+        self.retries = 0
+        self._client = client
+        self._guard = guard
+        self._budget = budget
+        self._stop = stop
+        self._rates = Rates(endpoint.rpm, endpoint.tpm)
+        self._outage = Outage()
+        self._policy = RetryPolicy(endpoint.max_retries, guard, self._outage)
+        self._due_again: deque[Entry] = deque()
+        self._backing_off = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def dispatch(self) -> None:
+        while self.limiter.has_room and not (self.is_held or self._stop.is_set) and (queue := self._next_queue()):
+            now = time.monotonic()
+            if (wait := max(self.limiter.opens_at, self._rates.opens_at, self._outage.opens_at) - now) > 0:
+                self._timer = self._timer or asyncio.get_running_loop().call_later(min(wait, 1), self._wake)
+                return
+            request, reserved = queue[0][0], 0.0
+            if self._budget and not self._budget.reserve(reserved := self._budget.most_for(request.prompt_bytes)):
+                # Those in flight will mostly cost less than is held for them.
+                if not self.limiter.in_flight:
+                    self._budget.stop_the_run(reserved)
+                return
+            self._outage.on_send(now)
+            counted = self._rates.on_send(now, request.prompt_bytes)
+            task = asyncio.create_task(self._try(queue.popleft(), self.limiter.on_send(now), reserved, counted))
+            self.tasks.add(task)
+            task.add_done_callback(self._forget)
+
+    def _next_queue(self) -> deque[Entry] | None:
+        most = 3 * self.limiter.limit + (_BACKING_OFF if self._guard.replies else _BACKING_OFF_BEFORE_A_REPLY)
+        may_begin = self.waiting and self._backing_off < most
+        # An untried row is the better test of an outage: the failed ones may be at fault themselves.
+        if may_begin and (not self._due_again or self._outage.since is not None):
+            return self.waiting
+        return self._due_again or None
+
+    def _wake(self) -> None:
+        self._timer = None
+        self.dispatch()
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self.tasks.discard(task)
+        if not task.cancelled():
+            self.failure = self.failure or task.exception()
+
+    async def _try(self, entry: Entry, ticket: Ticket, reserved: float, counted: float) -> None:
+        request, deliver = entry
+        self.retries += request.attempts > 0
+        request.attempts += 1
+        started = time.monotonic()
+        outcome, sent = await self._client.ask(request)
+        now = time.monotonic()
+        self._account(request, ticket, outcome, counted, now)
+        if self._budget:
+            self._budget.settle(reserved, request.prompt_bytes, outcome)
+        verdict = self._policy.after(request, ticket.number, outcome, now)
+        if isinstance(verdict, Verdict):
+            deliver(Resolution(request.key, verdict, sent, request.attempts, now - started, time.time_ns() // 1000))
+        else:
+            self._backing_off += 1
+            asyncio.get_running_loop().call_later(verdict, self._make_due, entry)
+        self.dispatch()
+
+    def _make_due(self, entry: Entry) -> None:
+        self._backing_off -= 1
+        self._due_again.append(entry)
+        self.dispatch()
+
+    def _account(
+        self, request: Request, ticket: Ticket, outcome: Completion | Fault, counted: float, now: float
+    ) -> None:
+        if isinstance(outcome, Completion):
+            self.limiter.on_reply(now)
+            if outcome.prompt_tokens is not None:
+                reply_tokens = outcome.completion_tokens or 0
+                self._rates.on_usage(counted, request.prompt_bytes, outcome.prompt_tokens, reply_tokens)
+        elif outcome.cause is Cause.THROTTLED or (outcome.cause in _LOAD_SIGNS and self._outage.since is None):
+            self.limiter.on_refusal(ticket, now, outcome.retry_after)
+        else:
+            self.limiter.on_fault(now)

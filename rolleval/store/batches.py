@@ -1,0 +1,65 @@
+"""`batches/`: what has been handed to a Batch API, so that a restart finds it instead of paying again."""
+
+from typing import Any
+
+from rolleval.results import Record
+from rolleval.store.answers import Shelf
+from rolleval.store.files import Store, unique_name
+
+
+class Group(Record):
+    """Requests whose answers go to one shelf, and that were sent with the same settings."""
+
+    family: str
+    subset: str
+    sent: dict[str, Any]
+    prompt_bytes: dict[str, int]
+    """By key."""
+
+
+class Order(Record):
+    """Written before the batch is created: if its id is then lost, the input file's id finds it."""
+
+    base_url: str
+    input_file_id: str
+    run_id: str
+    most_dollars: float
+    groups: list[Group]
+
+
+class Receipt(Record):
+    batch_id: str | None
+    status: str
+
+
+class BatchLedger:
+    """The batches of one model, epoch and set of settings, whichever run submitted them."""
+
+    def __init__(self, store: Store, shelf: Shelf) -> None:
+        self._store = store
+        self._folder = f"batches/{shelf.model}/{shelf.variant}"
+
+    def open_orders(self) -> dict[str, Order]:
+        files = self._store.list(self._folder)
+        names = [file.removesuffix(".order.json") for file in files if file.endswith(".order.json")]
+        orders = ((n, self._order(n)) for n in names if f"{n}.collected.json" not in files)
+        return {name: order for name, order in orders if order}
+
+    def add(self, order: Order) -> str:
+        name = unique_name()
+        self._store.put(f"{self._folder}/{name}.order.json", order.model_dump_json().encode())
+        return name
+
+    def batch_id(self, name: str) -> str | None:
+        receipt = self._store.get_record(f"{self._folder}/{name}.created.json", Receipt)
+        return receipt.batch_id if receipt else None
+
+    def note_created(self, name: str, receipt: Receipt) -> None:
+        self._store.put_record(f"{self._folder}/{name}.created.json", receipt)
+
+    def note_collected(self, name: str, receipt: Receipt) -> None:
+        """After its answers are stored."""
+        self._store.put_record(f"{self._folder}/{name}.collected.json", receipt)
+
+    def _order(self, name: str) -> Order | None:
+        return self._store.get_record(f"{self._folder}/{name}.order.json", Order)
