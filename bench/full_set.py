@@ -6,22 +6,17 @@ The endpoint is an instant stand-in, so the times are rolleval's own overhead. E
 import argparse
 import json
 import os
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench.measure import Measurement, measure
-from rolleval.benchmarks.catalog import benchmark_named
+from bench.measure import Measurement, exit_status, measure
+from bench.runs import DATASET, MEMORY_LIMIT_MB, run_command, true_score
 from testkit import environment, rows, servers
-from testkit.endpoint import StandIn, letter_for
+from testkit.endpoint import StandIn
 
-MEMORY_LIMIT_MB = 600
 LOSS_LIMIT_SECONDS = 5
-CONCURRENCY = 64
-
-_DATASET = "arxivrollbench_full"
 
 
 def main() -> int:
@@ -41,11 +36,7 @@ def main() -> int:
         s3 = servers.seaweedfs_server(options.weed) if options.weed else servers.moto_server()
         os.environ["AWS_ENDPOINT_URL"] = stack.enter_context(s3)
         endpoint = stack.enter_context(StandIn())
-        command = [
-            *(sys.executable, "-m", "rolleval", "run", "--model", "stand-in", "--api-url", endpoint.url, "--json"),
-            *("--datasets", _DATASET, "--data", f"{_DATASET}={folder}", "--concurrency", str(CONCURRENCY)),
-            *("--store", f"s3://{servers.BUCKET}/bench"),
-        ]
+        command = run_command(endpoint.url, folder, f"s3://{servers.BUCKET}/bench")
         print(f"{total:,} rows, {'SeaweedFS' if options.weed else 'moto'}, {os.cpu_count()} cores")
         steps, losses, stored = [], [], 0
         for kill in range(1, options.kills + 1):
@@ -63,19 +54,15 @@ def main() -> int:
         if finished.status or cached.status:
             print(finished.stderr, cached.stderr)
             return 1
-        result, repeat = (json.loads(step.stdout)["benchmarks"][_DATASET] for step in (finished, cached))
+        result, repeat = (json.loads(step.stdout)["benchmarks"][DATASET] for step in (finished, cached))
         checks = {
             "every row is answered": result["answered"] == result["rows"] == total,
-            "acc is that of the stand-in's replies": result["metrics"]["acc"]["value"] == _right(counts) / total,
+            "acc is that of the stand-in's replies": result["metrics"]["acc"]["value"] == true_score(counts),
             "the rerun asks nothing and scores the same": endpoint.requests == requests and repeat == result,
             f"no kill lost more than {LOSS_LIMIT_SECONDS} s": max(losses, default=0) <= LOSS_LIMIT_SECONDS,
-            f"no process passed {MEMORY_LIMIT_MB} MB": all(
-                max(step.peak_mb, step.peak_child_mb) < MEMORY_LIMIT_MB for step in steps
-            ),
+            f"no process passed {MEMORY_LIMIT_MB} MB": all(step.most_mb < MEMORY_LIMIT_MB for step in steps),
         }
-    for check, holds in checks.items():
-        print(f"{'ok    ' if holds else 'FAILED'} {check}")
-    return 0 if all(checks.values()) else 1
+    return exit_status(checks)
 
 
 def _report(step: str, run: Measurement) -> Measurement:
@@ -87,19 +74,4 @@ def _report(step: str, run: Measurement) -> Measurement:
 
 
 def _cached(command: list[str]) -> int:
-    return int(json.loads(measure([*command, "--dry-run"]).stdout)["benchmarks"][_DATASET]["cached"])
-
-
-def _right(counts: dict[str, int]) -> int:
-    """Worked out from the rows alone, with no store and no reading of replies."""
-    benchmark = benchmark_named(_DATASET)
-    right = 0
-    for subset, count in counts.items():
-        for raw in rows.generate(subset, count):
-            row = benchmark.read_row(subset, {name.lower(): value for name, value in raw.items()}, 0, [])
-            right += letter_for(benchmark.prompt(subset, row)) == row.target
-    return right
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return int(json.loads(measure([*command, "--dry-run"]).stdout)["benchmarks"][DATASET]["cached"])

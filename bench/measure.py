@@ -3,7 +3,7 @@
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,10 @@ class Measurement:
     peak_child_mb: float
     stdout: str
     stderr: str
+
+    @property
+    def most_mb(self) -> float:
+        return max(self.peak_mb, self.peak_child_mb)
 
 
 def measure(command: Sequence[str], kill_when: Callable[[], bool] = lambda: False) -> Measurement:
@@ -41,6 +45,12 @@ def measure(command: Sequence[str], kill_when: Callable[[], bool] = lambda: Fals
         return Measurement(
             process.returncode, seconds, own, max(peaks.values(), default=0), stdout.read(), stderr.read()
         )
+
+
+def exit_status(checks: Mapping[str, bool]) -> int:
+    for check, holds in checks.items():
+        print(f"{'ok    ' if holds else 'FAILED'} {check}")
+    return 0 if all(checks.values()) else 1
 
 
 def _peak_mb(process: psutil.Process) -> float:

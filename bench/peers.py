@@ -3,15 +3,11 @@
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rolleval.benchmarks.catalog import benchmark_named
-from testkit import rows
-
-DATASET = "arxivrollbench_full"
-CONCURRENCY = 64
+from bench.runs import CONCURRENCY, questions
 
 _INSPECT_TASK = """
 from inspect_ai import Task, task
@@ -54,15 +50,6 @@ class Peer:
         settings = [f"{name}={folder}" for name in ("HF_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "MODELSCOPE_CACHE")]
         settings += ["HF_HUB_OFFLINE=1", "OPENAI_API_KEY=none", "LOCAL_API_KEY=none", f"LOCAL_BASE_URL={url}"]
         return ["env", f"--chdir={folder}", *settings, str(home.absolute() / self.name / "bin" / program), *arguments]
-
-
-def questions(counts: Mapping[str, int]) -> Iterator[tuple[str, str]]:
-    """Each generated row's prompt and key, with no store in between."""
-    benchmark = benchmark_named(DATASET)
-    for subset, count in counts.items():
-        for raw in rows.generate(subset, count):
-            row = benchmark.read_row(subset, {name.lower(): value for name, value in raw.items()}, 0, [])
-            yield benchmark.prompt(subset, row), row.target or ""
 
 
 def _lm_eval(folder: Path, url: str) -> list[str]:

@@ -5,12 +5,14 @@ python -m testkit.endpoint [--port 8000] [--delay SECONDS]
 
 import argparse
 import asyncio
+import random
 import signal
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import isawaitable
 from typing import Any
 
 import orjson
@@ -32,7 +34,7 @@ class Call:
         return _prompt_of(self.body)
 
 
-Behaviour = Callable[[Call], web.StreamResponse | None]
+Behaviour = Callable[[Call], web.StreamResponse | Awaitable[web.StreamResponse | None] | None]
 """Returns a response to send instead of the usual reply, or None."""
 
 
@@ -42,6 +44,11 @@ def _prompt_of(body: dict[str, Any]) -> str:
 
 def letter_for(prompt: str) -> str:
     return ("ABCD" if "ANSWER: [LETTER]" in prompt[:300] else "АБВГ")[zlib.crc32(prompt.encode()) % 4]
+
+
+def reply_to(prompt: str) -> str:
+    letter = letter_for(prompt)
+    return f"ANSWER: {letter}" if letter.isascii() else f"Ответ: {letter}"
 
 
 def completion(content: Any, finish_reason: str = "stop", *, prompt: str = "", **message: Any) -> web.Response:
@@ -88,6 +95,12 @@ FAULTS: dict[str, Behaviour] = {
 }
 
 
+def failing(share: float, kinds: Sequence[str] = tuple(FAULTS), seed: int = 0) -> Behaviour:
+    """Each request fails with this chance, whichever try of its row it is."""
+    chance = random.Random(seed)
+    return lambda call: FAULTS[chance.choice(kinds)](call) if chance.random() < share else None
+
+
 class StandIn(LoopbackService):
     """Keeps a hash of each prompt rather than the prompt, so that it can serve the full set."""
 
@@ -117,6 +130,7 @@ class StandIn(LoopbackService):
         self.asked[hash(prompt)] += 1
         if self.behaviour:
             response = self.behaviour(Call(body, request.headers, self.asked[hash(prompt)], request))
+            response = await response if isawaitable(response) else response
             if response is not None:
                 return response
         self._at_once += 1
@@ -127,8 +141,7 @@ class StandIn(LoopbackService):
         finally:
             self._at_once -= 1
         self.reply_times.append(time.time())
-        letter = letter_for(prompt)
-        reply = f"ANSWER: {letter}" if letter.isascii() else f"Ответ: {letter}"
+        reply = reply_to(prompt)
         if request.path == "/v1/completions":
             return web.json_response({"choices": [{"index": 0, "text": reply, "finish_reason": "stop"}]})
         return completion(reply, prompt=prompt)

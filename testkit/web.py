@@ -1,6 +1,7 @@
 """An aiohttp application on a loopback port and a thread of its own."""
 
 import asyncio
+import ssl
 import threading
 from typing import Self
 
@@ -11,13 +12,14 @@ class LoopbackService:
     def __init__(self) -> None:
         self.app = web.Application(client_max_size=64 << 20)
         self.port = 0
+        self.tls: ssl.SSLContext | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
 
     @property
     def address(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -33,5 +35,5 @@ class LoopbackService:
 
     async def _listen(self) -> None:
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048, ssl_context=self.tls).start()
         self.port = self._runner.addresses[0][1]

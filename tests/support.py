@@ -16,6 +16,7 @@ from rolleval.benchmarks.sources.resolve import resolve
 from rolleval.benchmarks.stored_rows import load_rows
 from rolleval.config import DataConfig
 from rolleval.report.export import sample_tables
+from rolleval.store.answers import Answer, Shelf
 from rolleval.store.datasets import rows_path
 from rolleval.store.files import open_store
 
@@ -23,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "rolleval" / "benchmarks" / "sample"
 FULL = "arxivrollbench_full"
 COMMAND = [sys.executable, "-m", "rolleval"]
+SHELF = Shelf("model", "family", "subset", "variant")
 
 
 def shared(path):
@@ -70,6 +72,11 @@ def pinned_rows(store, dataset, source=None, *, refresh=False, **options):
         ]
         for subset in pinned.subsets
     }
+
+
+def answer(key, outcome="reply", run_id="mine", created_at=0, reply=None):
+    given = {"key": key, "outcome": outcome, "run_id": run_id, "created_at": created_at, "reply": reply}
+    return Answer(**dict.fromkeys(Answer._fields) | given)
 
 
 def samples_of(result):

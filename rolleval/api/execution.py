@@ -20,6 +20,7 @@ from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.pipeline.attempt import Attempt, Progress
 from rolleval.pipeline.parts import shared_run
 from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run
+from rolleval.processes.garbage import rare_garbage_collection
 from rolleval.results import RunResult
 from rolleval.store import runs
 from rolleval.store.files import Store, open_store
@@ -69,9 +70,7 @@ class Execution:
                     self._heed_signals()
                     if self._has_waited_enough():
                         self.is_abandoned = True
-                        return self._attempt.result or runs.unscored_result(
-                            self._store, self._manifest, self._attempt.stop.reason
-                        )
+                        return self._attempt.result or self._attempt.unscored(self._store, self._manifest)
                     show(self._attempt.progress)
             except BaseException as error:
                 # A closed terminal or pipe must not cost the answers that have arrived.
@@ -91,7 +90,7 @@ class Execution:
 
     def _work(self, outcome: Future[RunResult]) -> None:
         try:
-            with self._server:
+            with self._server, rare_garbage_collection():
                 self._server.start_if_likely_needed()
                 # Prefect takes seconds to import, which commands that only read the store must not pay.
                 from rolleval.flows.launch import launch

@@ -48,7 +48,7 @@ def evaluate(store: str, run_id: str, model: str) -> RunResult:
         try:
             result = _evaluate(run)
         except StoreError as error:
-            result = runs.unscored_result(run.store, run.manifest, stopped=f"{error}.")
+            result = run.attempt.unscored(run.store, run.manifest, f"{error}.")
     run.attempt.result = result
     for warning in result.warnings:
         get_run_logger().warning("%s", warning)
@@ -84,7 +84,7 @@ def _ask_and_score(run: RunContext) -> RunResult:
     attempt.progress.phase = "planning"
     plan: Plan = plan_run()
     if attempt.stop.is_set:
-        return runs.unscored_result(run.store, run.manifest, attempt.stop.reason)
+        return attempt.unscored(run.store, run.manifest)
     if attempt.only_merges and plan.jobs:
         return what_is_missing(run.store, run.manifest, plan)
     for notice in () if attempt.only_merges else notices_before_asking(run.store, run.manifest, plan, attempt.config):
@@ -126,7 +126,7 @@ def _score(run: RunContext, plan: Plan) -> RunResult:
     scoring_id, findings = unique_name(), []
     for shards in shards_by_shelf(run.manifest).values():
         if run.attempt.stop.is_urgent:
-            return runs.unscored_result(run.store, run.manifest, run.attempt.stop.reason)
+            return run.attempt.unscored(run.store, run.manifest)
         findings.append(score_subset(scoring_id, as_is(shards)))
     result: RunResult = merge_scores(scoring_id, as_is(findings), as_is(plan))
     return result

@@ -8,7 +8,6 @@ from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.plan import make_plan
 from rolleval.results import RunResult
-from rolleval.store import runs
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
 
@@ -26,7 +25,7 @@ def launch(store: Store, manifest: Manifest, attempt: Attempt, server: Temporary
                 run.early_plan = make_plan(store, manifest, attempt)
             server.wait_until_ready(attempt.stop)
         if attempt.stop.is_set:
-            return runs.unscored_result(store, manifest, attempt.stop.reason)
+            return attempt.unscored(store, manifest)
         try:
             with entered(run):
                 return evaluate(store.uri, manifest.run_id, manifest.model.name)

@@ -43,11 +43,12 @@ class Dispatcher:
         self._outage = Outage()
         self._policy = RetryPolicy(endpoint.max_retries, guard, self._outage)
         self._due_again: deque[Entry] = deque()
-        self._backing_off = 0
+        self._backing_off = self._kept_places = 0
+        self._has_fixed_limit = endpoint.concurrency is not None
         self._timer: asyncio.TimerHandle | None = None
 
     def dispatch(self) -> None:
-        while self.limiter.has_room and not (self.is_held or self._stop.is_set) and (queue := self._next_queue()):
+        while self._has_room and not (self.is_held or self._stop.is_set) and (queue := self._next_queue()):
             now = time.monotonic()
             if (wait := max(self.limiter.opens_at, self._rates.opens_at, self._outage.opens_at) - now) > 0:
                 self._timer = self._timer or asyncio.get_running_loop().call_later(min(wait, 1), self._wake)
@@ -63,6 +64,10 @@ class Dispatcher:
             task = asyncio.create_task(self._try(queue.popleft(), self.limiter.on_send(now), reserved, counted))
             self.tasks.add(task)
             task.add_done_callback(self._forget)
+
+    @property
+    def _has_room(self) -> bool:
+        return self.limiter.in_flight + self._kept_places < self.limiter.limit
 
     def _next_queue(self) -> deque[Entry] | None:
         most = 3 * self.limiter.limit + (_BACKING_OFF if self._guard.replies else _BACKING_OFF_BEFORE_A_REPLY)
@@ -95,12 +100,16 @@ class Dispatcher:
         if isinstance(verdict, Verdict):
             deliver(Resolution(request.key, verdict, sent, request.attempts, now - started, time.time_ns() // 1000))
         else:
+            # A fixed limit does not give way to throttling, so a throttled row must not hand its place on.
+            keeps_place = self._has_fixed_limit and isinstance(outcome, Fault) and outcome.cause is Cause.THROTTLED
             self._backing_off += 1
-            asyncio.get_running_loop().call_later(verdict, self._make_due, entry)
+            self._kept_places += keeps_place
+            asyncio.get_running_loop().call_later(verdict, self._make_due, entry, keeps_place)
         self.dispatch()
 
-    def _make_due(self, entry: Entry) -> None:
+    def _make_due(self, entry: Entry, kept_place: bool) -> None:
         self._backing_off -= 1
+        self._kept_places -= kept_place
         self._due_again.append(entry)
         self.dispatch()
 

@@ -10,7 +10,10 @@ from rolleval.config import RunConfig
 from rolleval.inference.stop import Stop
 from rolleval.results import Price, RunResult
 from rolleval.scoring.grading import Grade
+from rolleval.store import runs
 from rolleval.store.answers import Answer
+from rolleval.store.files import Store
+from rolleval.store.manifest import Manifest
 
 Phase = Literal["starting", "planning", "joining", "loading", "asking", "waiting", "scoring"]
 
@@ -84,3 +87,6 @@ class Attempt:
     @property
     def seconds(self) -> float:
         return round(time.monotonic() - self.started, 2)
+
+    def unscored(self, store: Store, manifest: Manifest, stopped: str | None = None) -> RunResult:
+        return runs.unscored_result(store, manifest, stopped or self.stop.reason, self.config)

@@ -101,9 +101,11 @@ class Batcher:
         began, reported = time.monotonic(), dict[str, str]()
         while self._awaited:
             for name, (order, batch_id) in list(self._awaited.items()):
-                batch = self._api.retrieve(batch_id)
-                if batch.status in batch_api.ENDED:
-                    self._store_results(order, batch)
+                with self._explaining_a_loss(name, batch_id):
+                    batch = self._api.retrieve(batch_id)
+                    if has_ended := batch.status in batch_api.ENDED:
+                        self._store_results(order, batch)
+                if has_ended:
                     self._ledger.note_collected(name, Receipt(batch_id=batch_id, status=batch.status))
                     del self._awaited[name]
                     self._heed_ending(order, batch, was_watched=name in reported)
@@ -113,6 +115,20 @@ class Batcher:
             if self._awaited and self._stop.wait(min(_LONGEST_POLL_SECONDS, 0.5 + (time.monotonic() - began) / 10)):
                 log.warning("The provider goes on with what was submitted, and a resume collects it.")
                 return
+
+    @contextmanager
+    def _explaining_a_loss(self, name: str, batch_id: str) -> Iterator[None]:
+        """Another account's key gets the same 404, so only the user can say that the batch is gone."""
+        try:
+            yield
+        except BatchApiError as error:
+            if error.fault.message.startswith("HTTP 404"):
+                self._stop.request(
+                    f"The provider does not have batch {batch_id} or its results: {error.fault.message.rstrip('.')}. "
+                    "Use the key that submitted it. If it is gone for good, delete "
+                    f"{self._store.locate(self._ledger.order_path(name))} to submit its rows again."
+                )
+            raise
 
     def _under_way(self, shelves: set[Shelf]) -> dict[str, tuple[Order, str]]:
         found = {}
@@ -154,9 +170,8 @@ class Batcher:
         chars = 0
         for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
             for key, outcome in self._api.results(file_id):
-                if not (group := groups.pop(key, None)) or not self._is_final(
-                    outcome, group.sent, group.prompt_bytes[key]
-                ):
+                group = groups.pop(key, None)
+                if not group or not self._is_final(outcome, group.sent, group.prompt_bytes[key]):
                     continue
                 resolution = Resolution(key, verdict_of(outcome), group.sent, 1, 0.0, time.time_ns() // 1000, batch.id)
                 # Collected twice, after a kill, it is still one answer.
@@ -164,9 +179,8 @@ class Batcher:
                 answer = self._checkpoints.answer(resolution)._replace(answer_id=answer_id)
                 unsaved[self._keys.shelf(group.family, group.subset)].append(answer)
                 # The errors are small, and wait for the guard's word on them.
-                chars += answer.outcome == "reply" and _CHARS_AN_ANSWER + len(answer.reply or "") + len(
-                    answer.reasoning or ""
-                )
+                if answer.outcome == "reply":
+                    chars += _CHARS_AN_ANSWER + len(answer.reply or "") + len(answer.reasoning or "")
                 if chars > _UNSAVED_CHARS:
                     self._save(unsaved)
                     chars = 0

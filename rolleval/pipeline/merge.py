@@ -62,7 +62,7 @@ def merge(
         system_fingerprints=seen.get("system_fingerprint", []),
         warnings=warnings_for(store, manifest, benchmarks, seen),
         stopped=None if complete else attempt.stop.reason,
-        resume_command=None if complete else runs.resume_command(store, manifest.run_id),
+        resume_command=None if complete else attempt.unscored(store, manifest).resume_command,
         store=store.uri,
         scoring_id=scoring_id,
         finished_at=datetime.now(UTC),

@@ -47,8 +47,11 @@ class BatchLedger:
 
     def add(self, order: Order) -> str:
         name = unique_name()
-        self._store.put(f"{self._folder}/{name}.order.json", order.model_dump_json().encode())
+        self._store.put(self.order_path(name), order.model_dump_json().encode())
         return name
+
+    def order_path(self, name: str) -> str:
+        return f"{self._folder}/{name}.order.json"
 
     def batch_id(self, name: str) -> str | None:
         receipt = self._store.get_record(f"{self._folder}/{name}.created.json", Receipt)
@@ -62,4 +65,4 @@ class BatchLedger:
         self._store.put_record(f"{self._folder}/{name}.collected.json", receipt)
 
     def _order(self, name: str) -> Order | None:
-        return self._store.get_record(f"{self._folder}/{name}.order.json", Order)
+        return self._store.get_record(self.order_path(name), Order)

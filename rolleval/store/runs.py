@@ -2,6 +2,7 @@
 
 import shlex
 
+from rolleval.config import RunConfig, flag_of
 from rolleval.errors import InputError
 from rolleval.results import RunResult
 from rolleval.store.files import Store
@@ -56,25 +57,39 @@ def read_result(store: Store, manifest: Manifest) -> RunResult:
         path = f"{scores_folder(manifest.run_id, scoring_id)}/metrics.json"
         if result := store.get_record(path, RunResult):
             # The store may have been moved or copied since.
-            command = None if result.complete else resume_command(store, manifest.run_id)
+            flags = (result.resume_command or "").removeprefix(command_for("resume", result.run_id, result.store))
+            command = None if result.complete else resume_command(store, manifest.run_id) + flags
             return result.model_copy(update={"store": store.uri, "resume_command": command})
     return unscored_result(store, manifest)
 
 
-def unscored_result(store: Store, manifest: Manifest, stopped: str | None = None) -> RunResult:
+def unscored_result(
+    store: Store, manifest: Manifest, stopped: str | None = None, config: RunConfig | None = None
+) -> RunResult:
     return RunResult(
         run_id=manifest.run_id,
         model=manifest.model.name,
         complete=False,
         benchmarks={},
         stopped=stopped,
-        resume_command=resume_command(store, manifest.run_id),
+        resume_command=resume_command(store, manifest.run_id) + changed_cost_flags(manifest, config),
         store=store.uri,
     )
 
 
 def resume_command(store: Store, run_id: str) -> str:
     return command_for("resume", run_id, store.uri)
+
+
+def changed_cost_flags(manifest: Manifest, config: RunConfig | None) -> str:
+    """A manifest never changes, so a cap that was given on resuming must be given again."""
+    now = config.model_dump(mode="json", include={"price", "max_cost", "batch"}) if config else {}
+    flags = ""
+    for name, value in now.items():
+        if value != manifest.config.get(name, value):
+            amounts = () if value is True else value if isinstance(value, list) else [value]
+            flags += f" {flag_of(name)} {','.join(f'{amount:.15g}' for amount in amounts)}".rstrip()
+    return flags
 
 
 def command_for(verb: str, run_id: str, location: str) -> str:

@@ -211,7 +211,7 @@ def test_warnings_name_the_flag_that_helps(evaluate, endpoint):
 
 def test_throttling_uses_up_no_retries_while_other_rows_get_through(evaluate, endpoint):
     endpoint.behaviour = lambda call: FAULTS["429"](call) if call.attempt <= 4 else None
-    assert evaluate(max_retries=1).complete
+    assert evaluate(max_retries=1, concurrency=32).complete
 
 
 def test_too_long_is_not_believed_of_prompts_as_short_as_accepted_ones(evaluate, endpoint, many_rows):

@@ -45,7 +45,7 @@ def test_tokens_and_the_served_model():
         (200, {"error": {"message": "upstream failed"}}, Cause.TRANSIENT),
         (200, {"choices": None}, Cause.TRANSIENT),
         (200, {"choices": [{"message": {}, "finish_reason": None}]}, Cause.TRANSIENT),
-        (503, {"error": "model is loading"}, Cause.TRANSIENT),
+        (503, {"error": "model is loading"}, Cause.OVERLOADED),
         (429, {"error": {"message": "You exceeded your current quota", "code": 429}}, Cause.THROTTLED),
         (429, {"error": {"message": "You exceeded your current quota", "code": "insufficient_quota"}}, Cause.QUOTA),
         (402, {}, Cause.QUOTA),

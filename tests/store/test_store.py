@@ -11,16 +11,7 @@ from rolleval.store import parquet, runs, schemas
 from rolleval.store.answer_index import AnswerIndex
 from rolleval.store.answers import Answer, Shelf, State, key_array, write_answers
 from rolleval.store.files import open_store
-from tests.support import FULL, files_in, samples_of
-
-SHELF = Shelf("model", "family", "subset", "variant")
-
-
-def answer(key, outcome="reply", run_id="mine", created_at=0, reply=None):
-    fields = dict.fromkeys(Answer._fields)
-    return Answer(
-        **fields | {"key": key, "outcome": outcome, "run_id": run_id, "created_at": created_at, "reply": reply}
-    )
+from tests.support import FULL, SHELF, answer, files_in, samples_of
 
 
 def test_the_answer_record_matches_its_schema():
@@ -52,7 +43,9 @@ def test_which_record_of_a_key_counts(store):
 def test_the_index_reads_only_the_key_columns_of_a_large_part(bucket, monkeypatch):
     opened = open_store(bucket, create=True)
     keys = [f"{number:032x}" for number in range(50)]
-    write_answers(opened, SHELF, [answer(key, reply=hashlib.shake_128(key.encode()).hexdigest(100_000)) for key in keys])
+    write_answers(
+        opened, SHELF, [answer(key, reply=hashlib.shake_128(key.encode()).hexdigest(100_000)) for key in keys]
+    )
     with monkeypatch.context() as patch:
         patch.setattr(opened, "get", lambda path: pytest.fail(f"{path} was read whole"))
         index = AnswerIndex(opened, SHELF, "mine")

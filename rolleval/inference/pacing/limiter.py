@@ -27,14 +27,13 @@ class Ticket(NamedTuple):
 
 
 class Limiter:
-    """A `fixed` limit is the user's: it is lowered for as long as the endpoint refuses it, and never passed."""
+    """A `fixed` limit is the user's, and stays as it is."""
 
     def __init__(self, fixed: int | None = None) -> None:
         self.in_flight = 0
-        self._limit = self._sustained = float(fixed or FIRST_LIMIT)
+        self._limit = self._sustained = float(FIRST_LIMIT)
         """The second is a limit that has held for some time."""
-        self._most = fixed or MOST_LIMIT
-        self._is_fixed = bool(fixed)
+        self._fixed = fixed
         self._queueing = QueueWatch(FIRST_LIMIT)
         self._refusals = RefusalWatch()
         self._spacing = Spacing()
@@ -48,7 +47,7 @@ class Limiter:
 
     @property
     def limit(self) -> int:
-        return int(self._limit if self._is_fixed else min(self._limit, self._queueing.ceiling))
+        return self._fixed or int(min(self._limit, self._queueing.ceiling))
 
     @property
     def has_room(self) -> bool:
@@ -88,7 +87,7 @@ class Limiter:
         if retry_after and not self.in_flight:
             # No other request is there to show that the wait is meant for this row alone.
             self._spacing.opens_at = max(self._spacing.opens_at, now + retry_after)
-        if not self._refusals.is_overload(ticket.number, was_calm=ticket.is_calm):
+        if self._fixed or not self._refusals.is_overload(ticket.number, was_calm=ticket.is_calm):
             return
         is_news = ticket.number > self._last_cut
         if is_news:
@@ -103,7 +102,7 @@ class Limiter:
 
     def _grow(self) -> None:
         self._sustained = min(self._sustained, self._limit)
-        self._limit = min(self._most, self._limit + self._growth)
+        self._limit = min(MOST_LIMIT, self._limit + self._growth)
         self._growth = min(1.0, self._growth * (1 + 0.7 / max(self._limit, _SHORTEST_ROUND)))
 
     def _cut(self, share: float) -> None:

@@ -1,0 +1,105 @@
+"""Time whole commands of rolleval and its peers against one instant endpoint. Exit status 1 if a target is missed."""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.measure import Measurement, exit_status, measure
+from bench.peers import PEERS
+from bench.runs import MEMORY_LIMIT_MB, figures_of, run_command, true_score
+from testkit import environment, rows
+from testkit.endpoint import StandIn, failing
+
+_FAULTS = ("reset", "429", "500", "HTML 502", "error in a 200", "cut body")
+_OTHER_MODELS = 50
+# Two runs of one command differ by up to this much.
+_NOISE = 1.15
+
+
+class Race:
+    def __init__(self, endpoint: StandIn, scratch: Path) -> None:
+        self._endpoint, self._scratch = endpoint, scratch
+
+    def rolleval(self, title: str, scale: float, store: str) -> Measurement:
+        counts, folder = rows.published_counts(scale), self._scratch / f"rows-{scale}"
+        if not folder.exists():
+            rows.write_rows(folder, counts)
+        command = run_command(self._endpoint.url, folder, self._scratch / store)
+        run = self._time(f"rolleval, {title}", sum(counts.values()), command)
+        if figures_of(run)["metrics"]["acc"]["value"] != true_score(counts):
+            raise SystemExit("The score is not that of the endpoint's replies.")
+        return run
+
+    def peer(self, name: str, home: Path) -> Measurement:
+        peer = PEERS[name]
+        counts, folder = rows.published_counts(peer.scale), Path(tempfile.mkdtemp(dir=self._scratch))
+        run = self._time(peer.title, sum(counts.values()), peer.command(home, folder, self._endpoint.url, counts))
+        if run.status or len(self._endpoint.asked) < sum(counts.values()):
+            raise SystemExit(f"{peer.title} did not finish:\n{run.stderr[-2000:]}")
+        return run
+
+    def crowd(self, store: str) -> None:
+        """Hard links stand for the other models' answers and runs."""
+        for area in ("answers", "runs"):
+            own = min((self._scratch / store / area).iterdir())
+            for number in range(_OTHER_MODELS):
+                shutil.copytree(own, own.with_name(f"{own.name}-{number}"), copy_function=os.link)
+
+    def _time(self, title: str, count: int, command: Sequence[str]) -> Measurement:
+        self._endpoint.asked.clear()
+        self._endpoint.reply_times.clear()
+        began = time.time()
+        run = measure(command)
+        first = f"{self._endpoint.reply_times[0] - began:.1f} s" if self._endpoint.reply_times else "none"
+        print(
+            f"{title:<40}{count:>10,} rows {run.seconds:7.1f} s {1000 * run.seconds / count:7.2f} ms a row "
+            f"{run.most_mb:6,.0f} MB   first request: {first}",
+            flush=True,
+        )
+        return run
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--home", type=Path, default=Path(".tools/peers"), help="where the peers are installed")
+    parser.add_argument("--tenfold", action="store_true", help="also ten times the set, which needs 12 GB of disk")
+    options = parser.parse_args()
+    for name in options.peers:
+        PEERS[name].install(options.home)
+    environment.isolate()
+
+    with tempfile.TemporaryDirectory() as scratch, StandIn() as endpoint:
+        race = Race(endpoint, Path(scratch))
+        race.rolleval("a row of each subset", 1e-6, "least")
+        tenth, full = race.rolleval("a tenth", 0.1, "tenth"), race.rolleval("the full set", 1, "full")
+        peers = {name: race.peer(name, options.home) for name in options.peers}
+        cached = race.rolleval("all cached", 1, "full")
+        race.crowd("full")
+        crowded = race.rolleval(f"all cached, {_OTHER_MODELS} other models", 1, "full")
+        endpoint.behaviour = failing(0.2, _FAULTS)
+        faulty = race.rolleval("20% of requests failing", 1, "faulty")
+        endpoint.behaviour = None
+        checks = {
+            f"under {MEMORY_LIMIT_MB} MB": max(run.most_mb for run in (full, cached, faulty)) < MEMORY_LIMIT_MB,
+            "at most 1.5 times a tenth's memory": full.most_mb <= 1.5 * tenth.most_mb,
+            "other models do not slow a rerun": crowded.seconds <= _NOISE * cached.seconds,
+            "faults leave the metrics as they are": figures_of(faulty) == figures_of(full),
+            "faults at most treble the time": faulty.seconds <= 3 * full.seconds,
+        }
+        if peer := peers.get("lm-eval"):
+            checks["at most half of lm-eval's time"] = full.seconds <= peer.seconds / 2
+            checks["a rerun in under a sixth of lm-eval's time"] = cached.seconds < peer.seconds / 6
+        if options.tenfold:
+            tenfold = race.rolleval("ten times the set", 10, "tenfold")
+            checks["time stays linear"] = tenfold.seconds <= _NOISE * 10 * full.seconds
+    return exit_status(checks)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
