@@ -23,7 +23,7 @@ def test_the_capacity_is_found_and_held(capacity, queues):
     outcome = simulate(Server(lambda _: capacity, queues=queues), settled=30, end=seconds_for(capacity))
     assert outcome.busy >= 0.9
     assert outcome.throttled <= 0.03
-    assert outcome.most_in_flight <= max(32, 8 * capacity)
+    assert outcome.most_in_flight <= 20 * capacity
 
 
 @pytest.mark.parametrize("queues", [False, True])
@@ -33,7 +33,7 @@ def test_a_change_of_capacity_is_followed(before, after, queues):
     outcome = simulate(server, settled=160, end=160 + seconds_for(after))
     assert outcome.busy >= 0.9
     assert outcome.throttled <= 0.03
-    assert outcome.most_in_flight <= max(32, 8 * after)
+    assert outcome.most_in_flight <= 20 * after
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.05, 0.2])

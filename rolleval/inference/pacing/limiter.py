@@ -84,6 +84,7 @@ class Limiter:
 
     def on_refusal(self, ticket: Ticket, now: float, retry_after: float | None) -> None:
         self._count(now, -1)
+        self._spacing.on_refusal()
         if retry_after and not self.in_flight:
             # No other request is there to show that the wait is meant for this row alone.
             self._spacing.opens_at = max(self._spacing.opens_at, now + retry_after)

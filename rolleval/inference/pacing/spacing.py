@@ -38,15 +38,17 @@ class Spacing:
         if self._gap < 1e-4:
             self._gap = 0
 
+    def on_refusal(self) -> None:
+        self._strikes += self.is_active
+        if self._strikes > _MOST_STRIKES:
+            # Refusals that have nothing to do with the rate would otherwise widen the gap without end.
+            self._gap, self._strikes, self._last_overload = 0.0, 0.0, None
+
     def on_overload(self, now: float, retry_after: float | None, *, is_news: bool) -> None:
         self.opens_at = max(self.opens_at, now + (retry_after or self._wait))
         if not is_news:
             return
         self._wait = min(2 * self._wait, _LONGEST_WAIT_SECONDS)
-        self._strikes += self.is_active
-        if self._strikes > _MOST_STRIKES:
-            # Refusals that have nothing to do with the rate would otherwise widen the gap without end.
-            self._gap, self._strikes, self._last_overload = 0.0, 0.0, None
         if self._last_overload is not None and self._replies:
             # The allowance was used up then and is now, so the replies in between measure the rate.
             self._gap = _MARGIN * (now - self._last_overload) / self._replies
