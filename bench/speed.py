@@ -13,16 +13,15 @@ from bench.measure import Measurement, exit_status, measure
 from bench.peers import PEERS
 from bench.runs import MEMORY_LIMIT_MB, figures_of, run_command, true_score
 from testkit import environment, rows
-from testkit.endpoint import StandIn, failing
+from testkit.instant import Instant, instant_endpoint
 
-_FAULTS = ("reset", "429", "500", "HTML 502", "error in a 200", "cut body")
 _OTHER_MODELS = 50
 # Two runs of one command differ by up to this much.
 _NOISE = 1.15
 
 
 class Race:
-    def __init__(self, endpoint: StandIn, scratch: Path) -> None:
+    def __init__(self, endpoint: Instant, scratch: Path) -> None:
         self._endpoint, self._scratch = endpoint, scratch
 
     def rolleval(self, title: str, scale: float, store: str) -> Measurement:
@@ -30,7 +29,7 @@ class Race:
         if not folder.exists():
             rows.write_rows(folder, counts)
         command = run_command(self._endpoint.url, folder, self._scratch / store)
-        run = self._time(f"rolleval, {title}", sum(counts.values()), command)
+        run, _ = self._time(f"rolleval, {title}", sum(counts.values()), command)
         if figures_of(run)["metrics"]["acc"]["value"] != true_score(counts):
             raise SystemExit("The score is not that of the endpoint's replies.")
         return run
@@ -38,8 +37,9 @@ class Race:
     def peer(self, name: str, home: Path) -> Measurement:
         peer = PEERS[name]
         counts, folder = rows.published_counts(peer.scale), Path(tempfile.mkdtemp(dir=self._scratch))
-        run = self._time(peer.title, sum(counts.values()), peer.command(home, folder, self._endpoint.url, counts))
-        if run.status or len(self._endpoint.asked) < sum(counts.values()):
+        command = peer.command(home, folder, self._endpoint.url, counts)
+        run, replies = self._time(peer.title, sum(counts.values()), command)
+        if run.status or replies < sum(counts.values()):
             raise SystemExit(f"{peer.title} did not finish:\n{run.stderr[-2000:]}")
         return run
 
@@ -50,18 +50,17 @@ class Race:
             for number in range(_OTHER_MODELS):
                 shutil.copytree(own, own.with_name(f"{own.name}-{number}"), copy_function=os.link)
 
-    def _time(self, title: str, count: int, command: Sequence[str]) -> Measurement:
-        self._endpoint.asked.clear()
-        self._endpoint.reply_times.clear()
+    def _time(self, title: str, count: int, command: Sequence[str]) -> tuple[Measurement, int]:
         began = time.time()
         run = measure(command)
-        first = f"{self._endpoint.reply_times[0] - began:.1f} s" if self._endpoint.reply_times else "none"
+        replies, first_at = self._endpoint.served()
+        first = f"{first_at - began:.1f} s" if first_at else "none"
         print(
             f"{title:<40}{count:>10,} rows {run.seconds:7.1f} s {1000 * run.seconds / count:7.2f} ms a row "
             f"{run.most_mb:6,.0f} MB   first request: {first}",
             flush=True,
         )
-        return run
+        return run, replies
 
 
 def main() -> int:
@@ -74,7 +73,7 @@ def main() -> int:
         PEERS[name].install(options.home)
     environment.isolate()
 
-    with tempfile.TemporaryDirectory() as scratch, StandIn() as endpoint:
+    with tempfile.TemporaryDirectory() as scratch, instant_endpoint() as endpoint:
         race = Race(endpoint, Path(scratch))
         race.rolleval("a row of each subset", 1e-6, "least")
         tenth, full = race.rolleval("a tenth", 0.1, "tenth"), race.rolleval("the full set", 1, "full")
@@ -82,9 +81,8 @@ def main() -> int:
         cached = race.rolleval("all cached", 1, "full")
         race.crowd("full")
         crowded = race.rolleval(f"all cached, {_OTHER_MODELS} other models", 1, "full")
-        endpoint.behaviour = failing(0.2, _FAULTS)
-        faulty = race.rolleval("20% of requests failing", 1, "faulty")
-        endpoint.behaviour = None
+        with instant_endpoint(fault_share=0.2) as failing:
+            faulty = Race(failing, Path(scratch)).rolleval("20% of requests failing", 1, "faulty")
         checks = {
             f"under {MEMORY_LIMIT_MB} MB": max(run.most_mb for run in (full, cached, faulty)) < MEMORY_LIMIT_MB,
             "at most 1.5 times a tenth's memory": full.most_mb <= 1.5 * tenth.most_mb,

@@ -10,7 +10,7 @@ import signal
 import time
 import zlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any
@@ -52,13 +52,18 @@ def reply_to(prompt: str) -> str:
 
 
 def completion(content: Any, finish_reason: str = "stop", *, prompt: str = "", **message: Any) -> web.Response:
+    document = completion_document(content, finish_reason, prompt=prompt, **message)
+    return web.Response(body=orjson.dumps(document), content_type="application/json")
+
+
+def completion_document(content: Any, finish_reason: str = "stop", *, prompt: str, **message: Any) -> dict[str, Any]:
     choice = {
         "index": 0,
         "message": {"role": "assistant", "content": content, **message},
         "finish_reason": finish_reason,
     }
     usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": 3, "total_tokens": len(prompt) // 4 + 3}
-    document = {
+    return {
         "id": "chatcmpl-0",
         "object": "chat.completion",
         "created": 0,
@@ -67,7 +72,6 @@ def completion(content: Any, finish_reason: str = "stop", *, prompt: str = "", *
         "choices": [choice],
         "usage": usage,
     }
-    return web.Response(body=orjson.dumps(document), content_type="application/json")
 
 
 def error(status: int, message: str, code: str | None = None, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -95,10 +99,10 @@ FAULTS: dict[str, Behaviour] = {
 }
 
 
-def failing(share: float, kinds: Sequence[str] = tuple(FAULTS), seed: int = 0) -> Behaviour:
+def failing(share: float) -> Behaviour:
     """Each request fails with this chance, whichever try of its row it is."""
-    chance = random.Random(seed)
-    return lambda call: FAULTS[chance.choice(kinds)](call) if chance.random() < share else None
+    chance, faults = random.Random(0), list(FAULTS.values())
+    return lambda call: chance.choice(faults)(call) if chance.random() < share else None
 
 
 class StandIn(LoopbackService):

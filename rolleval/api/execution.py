@@ -128,7 +128,8 @@ def started(config: RunConfig) -> Execution:
     server = TemporaryServer()
     try:
         server.start_if_likely_needed()
-        store, manifest = draft_run(config)
+        with rare_garbage_collection():
+            store, manifest = draft_run(config)
         if config.part:
             manifest = shared_run(store, manifest, config)
         record_run(store, manifest)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
 from pathlib import PurePosixPath
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 Message = dict[str, str]
 RawRow = Mapping[str, Any]
@@ -14,15 +14,15 @@ RawRow = Mapping[str, Any]
 
 
 def prompt_bytes(messages: Sequence[Message]) -> int:
-    return sum(len(message["content"].encode()) for message in messages)
+    texts = [message["content"] for message in messages]
+    return sum(len(text if text.isascii() else text.encode()) for text in texts)
 
 
 class BrokenRowError(ValueError):
     """The reader that catches this adds the file and the line."""
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     row_id: int
     instruction: str | None
     """The row's own prompt template, in benchmarks that have one."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import orjson
+import pyarrow as pa
 
 from rolleval.benchmarks.base import BrokenRowError, Row
 from rolleval.store import parquet
@@ -38,9 +39,13 @@ def load_rows(store: Store, path: str, places: Sequence[int]) -> list[tuple[Row,
     """The rows at these places in a part, each with its hash."""
     table = parquet.read_part(store, path, StoredRow._fields)
     table = table.slice(places.start, len(places)) if isinstance(places, range) else table.take(list(places))
+    # The JSON parser wants bytes, so decoding them first would be work done twice.
+    columns = (
+        table[name].cast(pa.binary()) if name in ("inputs", "meta") else table[name] for name in StoredRow._fields
+    )
     return [
         (Row(row_id, instruction, orjson.loads(inputs), letters, target, orjson.loads(meta)), row_hash)
         for row_id, row_hash, instruction, inputs, letters, target, meta in zip(
-            *(column.to_pylist() for column in table.columns), strict=True
+            *(column.to_pylist() for column in columns), strict=True
         )
     ]

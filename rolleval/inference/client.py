@@ -1,4 +1,4 @@
-"""One request, posted through aiohttp: the `openai` package takes five times the CPU. Retries are the pump's."""
+"""One request and what came of it. Retries are the dispatcher's."""
 
 import asyncio
 from dataclasses import replace
@@ -14,12 +14,18 @@ from rolleval.inference.dialect import Dialect
 from rolleval.inference.endpoint import Endpoint
 from rolleval.inference.responses import Cause, Completion, Fault, interpret
 from rolleval.inference.retries import Request
+from rolleval.inference.transport import CutError, OversizedError, Transport
 from rolleval.store.manifest import Settings
 from rolleval.text import excerpt
 
-_CONNECT_SECONDS = 5
-# Servers close an idle connection after 5 s, and a request that crosses with that would fail.
-_KEEPALIVE_SECONDS = 4
+_CONNECTION_ERRORS = (
+    CutError,
+    aiohttp.ClientError,
+    aiohttp.http.HttpProcessingError,
+    aiohttp.EofStream,
+    OSError,
+    ValueError,
+)
 _ENVELOPE_BYTES = 2 << 20
 _BYTES_A_TOKEN = 64
 _BYTES_A_TOKEN_WITH_LOGPROBS = 4096
@@ -41,13 +47,10 @@ class ChatClient:
         self._most_bytes = _ENVELOPE_BYTES + token_bytes * settings.max_tokens
 
     async def __aenter__(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, ssl=self._certificates),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
-        )
+        self._transport = Transport(self._url, self._headers, self._proxy, self._certificates, self._most_bytes)
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self._transport.close()
 
     async def ask(self, request: Request) -> tuple[Completion | Fault, dict[str, Any]]:
         """The outcome, and the settings that were really sent."""
@@ -60,30 +63,20 @@ class ChatClient:
                 return replace(outcome, message=self._endpoint.without_key(outcome.message)), sent
 
     async def _post(self, body: dict[str, Any]) -> Completion | Fault:
-        status = None
         try:
             # One deadline for all of it, since a body that trickles in never trips a read timeout.
-            async with (
-                asyncio.timeout(self._endpoint.timeout) as deadline,
-                # Not the session's headers, which aiohttp would also show to a proxy.
-                self._session.post(
-                    self._url, data=orjson.dumps(body), headers=self._headers, proxy=self._proxy
-                ) as response,
-            ):
-                status, content = response.status, b""
-                while chunk := await response.content.readany():
-                    content += chunk
-                    if len(content) > self._most_bytes:
-                        response.close()
-                        return Fault(Cause.OVERSIZED, f"a response of more than {self._most_bytes:,} bytes")
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
+            async with asyncio.timeout(self._endpoint.timeout) as deadline:
+                response = await self._transport.post(orjson.dumps(body))
+        except OversizedError:
+            return Fault(Cause.OVERSIZED, f"a response of more than {self._most_bytes:,} bytes")
+        except _CONNECTION_ERRORS as error:
             if deadline.expired():
                 return Fault(Cause.TIMEOUT, f"no reply within {self._endpoint.timeout:g} s (--timeout)")
-            return _connection_fault(error, status)
-        return interpret(status, response.headers, content, self._endpoint.secret)
+            return _connection_fault(error)
+        return interpret(*response, self._endpoint.secret)
 
 
-def _connection_fault(error: BaseException, status: int | None) -> Fault:
+def _connection_fault(error: BaseException) -> Fault:
     if isinstance(error, aiohttp.ClientHttpProxyError):
         # Its own text has the proxy's URL, password and all.
         return Fault(Cause.UNREACHABLE, f"the proxy answered {error.status} {excerpt(error.message, 100)}")
@@ -96,4 +89,4 @@ def _connection_fault(error: BaseException, status: int | None) -> Fault:
     message = excerpt(getattr(clearest, "strerror", None) or str(clearest) or type(clearest).__name__)
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
         return Fault(Cause.UNREACHABLE, message)
-    return Fault(Cause.CUT if status == 200 else Cause.TRANSIENT, message)
+    return Fault(Cause.CUT if isinstance(error, CutError) else Cause.TRANSIENT, message)

@@ -18,6 +18,9 @@ _HEADER_VARIABLES = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "
 
 
 def headers_for(endpoint: Endpoint) -> dict[str, str]:
+    for name in _HEADER_VARIABLES.values():
+        if not os.environ.get(name, "").strip().isprintable():
+            raise InputError(f"{name} holds a line break or a control character")
     return {
         "Accept": "application/json",
         "Content-Type": "application/json",

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 import openai
 import pytest
 import trustme
+from aiohttp import web
 
 from rolleval.inference.client import ChatClient
 from rolleval.inference.endpoint import Endpoint
 from rolleval.inference.responses import Completion
 from rolleval.inference.retries import Request
 from rolleval.store.manifest import Settings
-from testkit.endpoint import StandIn
+from testkit.endpoint import StandIn, completion, reset
 from testkit.relay import Relay
 
 MESSAGES = [{"role": "system", "content": "Будь краток."}, {"role": "user", "content": 'A "q"\n\u2028 😀?'}]
@@ -101,6 +102,44 @@ def test_both_take_the_same_proxy(endpoint, secure, tmp_path, monkeypatch, schem
         for head in proxy.heads:
             assert b"Proxy-Authorization: Basic bWU6c2VjcmV0" in head
             assert scheme == "http" or b"sk-key" not in head
+
+
+@pytest.mark.parametrize("status", [307, 308])
+def test_both_follow_a_redirect(endpoint, status):
+    moved = {"Location": f"{endpoint.url}/chat/completions"}
+    endpoint.behaviour = lambda call: web.Response(status=status, headers=moved) if call.request.query else None
+    assert ours(f"{endpoint.url}?api-version=1") and theirs(f"{endpoint.url}?api-version=1")
+
+
+async def compressed_in_chunks(call):
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    response.enable_compression()
+    await response.prepare(call.request)
+    await response.write(completion("ANSWER: A" * 30_000).body)
+    return response
+
+
+BARE_200 = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n\r\n" + completion("A").body
+
+
+@pytest.mark.parametrize(
+    "behaviour",
+    [
+        compressed_in_chunks,
+        lambda call: reset(call, BARE_200),
+        lambda call: reset(call, b"HTTP/1.1 103 Early Hints\r\n\r\n" + BARE_200),
+    ],
+    ids=["compressed in chunks", "until the connection closes", "after an interim response"],
+)
+def test_both_read_every_form_of_response(endpoint, behaviour):
+    endpoint.behaviour = behaviour
+    assert ours(endpoint.url) and theirs(endpoint.url)
+
+
+def test_connections_are_kept_alive(evaluate, endpoint):
+    with Relay(endpoint.address) as relay:
+        evaluate(api_url=f"{relay.address}/v1", concurrency=2)
+    assert (len(relay.heads), relay.requests["POST"]) == (2, 60)
 
 
 def test_both_trust_the_same_certificates(secure, tmp_path, monkeypatch):

@@ -1,0 +1,91 @@
+"""Post to one URL through aiohttp.
+
+A session spends three quarters of a request's CPU on building objects that are the same every time. So where no
+proxy or redirect is in the way, a ready-made head goes straight onto a connection from the session's pool.
+"""
+
+import asyncio
+import ssl
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import aiohttp
+from yarl import URL
+
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=5)
+# Servers close an idle connection after 5 s, and a request that crosses with that would fail.
+_KEEPALIVE_SECONDS = 4
+_REDIRECTS = (301, 302, 303, 307, 308)
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+class OversizedError(Exception):
+    pass
+
+
+class CutError(Exception):
+    """The body of a 200 began, and did not end."""
+
+
+class Transport:
+    """Made, used and closed in one event loop."""
+
+    def __init__(
+        self, url: URL, headers: Mapping[str, str], proxy: str | None, trust: ssl.SSLContext | bool, most_bytes: int
+    ) -> None:
+        self._url, self._headers, self._proxy, self._most_bytes = url, headers, proxy, most_bytes
+        self._pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, ssl=trust)
+        self._session = aiohttp.ClientSession(connector=self._pool, timeout=_TIMEOUT)
+        self._is_direct = proxy is None
+        self._template = aiohttp.ClientRequest("POST", url, headers=headers, loop=asyncio.get_running_loop())
+        fields = (f"{name}: {value}" for name, value in self._template.headers.items() if name != "Content-Length")
+        self._head = "\r\n".join([f"POST {url.raw_path_qs} HTTP/1.1", *fields, "Content-Length: "]).encode()
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def post(self, body: bytes) -> Response:
+        if self._is_direct:
+            response = await self._post_directly(body)
+            if response.status not in _REDIRECTS:
+                return response
+            self._is_direct = False
+        # Not the session's headers, which aiohttp would also show to a proxy.
+        async with self._session.post(self._url, data=body, headers=self._headers, proxy=self._proxy) as reply:
+            return Response(reply.status, reply.headers, await self._read(reply.status, reply.content))
+
+    async def _post_directly(self, body: bytes) -> Response:
+        connection = await self._pool.connect(self._template, [], _TIMEOUT)
+        try:
+            protocol, socket = connection.protocol, connection.transport
+            if protocol is None or socket is None:
+                raise aiohttp.ServerDisconnectedError
+            protocol.set_response_params(read_until_eof=True)
+            socket.write(b"%s%d\r\n\r\n%s" % (self._head, len(body), body))
+            head, stream = await protocol.read()
+            while head.code < 200:
+                head, stream = await protocol.read()
+            response = Response(head.code, head.headers, await self._read(head.code, stream))
+        except BaseException:
+            connection.close()
+            raise
+        connection.release()
+        return response
+
+    async def _read(self, status: int, stream: aiohttp.StreamReader) -> bytes:
+        content = b""
+        try:
+            while chunk := await stream.readany():
+                content += chunk
+                if len(content) > self._most_bytes:
+                    raise OversizedError
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            if status == 200:
+                raise CutError from error
+            raise
+        return content
