@@ -46,7 +46,10 @@ class Peer:
         """The prompts are handed over ready-made, so a peer has less to do than rolleval."""
         with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
             file.writelines(json.dumps({"question": prompt, "answer": key}) + "\n" for prompt, key in questions(counts))
-        program, *arguments = self.arguments(folder, url)
+        return self.in_its_environment(home, folder, url, self.arguments(folder, url))
+
+    def in_its_environment(self, home: Path, folder: Path, url: str, command: list[str]) -> list[str]:
+        program, *arguments = command
         settings = [f"{name}={folder}" for name in ("HF_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "MODELSCOPE_CACHE")]
         settings += ["HF_HUB_OFFLINE=1", "OPENAI_API_KEY=none", "LOCAL_API_KEY=none", f"LOCAL_BASE_URL={url}"]
         return ["env", f"--chdir={folder}", *settings, str(home.absolute() / self.name / "bin" / program), *arguments]

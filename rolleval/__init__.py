@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rolleval.api import resume, run
+    from rolleval.benchmarks.multiple_choice import Item, MultipleChoice
     from rolleval.config import RunConfig
     from rolleval.errors import InputError, RollevalError
     from rolleval.results import BenchmarkResult, GroupResult, Metric, RunResult
@@ -16,7 +17,9 @@ __all__ = [
     "BenchmarkResult",
     "GroupResult",
     "InputError",
+    "Item",
     "Metric",
+    "MultipleChoice",
     "RollevalError",
     "RunConfig",
     "RunResult",
@@ -24,7 +27,7 @@ __all__ = [
     "run",
 ]
 
-_MODULES = ("errors", "config", "results", "api")
+_MODULES = ("errors", "config", "results", "benchmarks.multiple_choice", "api")
 
 
 def __getattr__(name: str) -> Any:

@@ -25,6 +25,8 @@ from pydantic import (
 from rolleval.errors import InputError, did_you_mean
 
 DEFAULT_MAX_TOKENS = 8192
+JUDGE_KEY_VARIABLE = "ROLLEVAL_JUDGE_API_KEY"
+BUILT_IN_PROTOCOLS = ("standard", "evalscope", "repaired")
 
 Hub = Literal["huggingface", "modelscope"]
 Split = Literal["test", "shots"]
@@ -102,13 +104,24 @@ def _part(text: str) -> str:
     return f"{int(match[1]) or int(match[2])}/{int(match[2])}"
 
 
-def _price(value: Any) -> Any:
-    amounts = value.replace("$", "").split(",") if isinstance(value, str) else value
+def _amounts(value: Any) -> tuple[float, ...]:
+    """Nothing, unless all are numbers from 0 up."""
+    items = value.replace("$", "").split(",") if isinstance(value, str) else value
     try:
-        pair = tuple(float(_not_boolean(amount)) for amount in amounts)
+        amounts = tuple(float(_not_boolean(item)) for item in items)
     except (TypeError, ValueError, OverflowError):
-        pair = ()
-    if len(pair) != 2 or not all(0 <= amount < math.inf for amount in pair):
+        return ()
+    return amounts if all(0 <= amount < math.inf for amount in amounts) else ()
+
+
+def _scale(value: Any) -> Any:
+    if len(marks := set(_amounts(value))) < 2:
+        raise ValueError("must list the marks that the judge may give, such as 0,1,2")
+    return tuple(sorted(marks))
+
+
+def _price(value: Any) -> Any:
+    if len(pair := _amounts(value)) != 2:
         raise ValueError("must be IN,OUT: the dollars for a million prompt and reply tokens, such as 0.15,0.60")
     return pair
 
@@ -173,6 +186,18 @@ class RunConfig(DataConfig):
     price: Annotated[tuple[float, float], BeforeValidator(_price)] | None = None
     max_cost: Annotated[_Number, Field(ge=0)] | None = None
     batch: bool = False
+    protocol: _Location = "standard"
+    system_prompt: Annotated[str, StringConstraints(min_length=1)] | None = None
+    shots: _Count = Field(default=0, ge=0, le=1000)
+    rotate: bool = False
+    repeats: _Count = Field(default=1, ge=1, le=1000)
+    judge_model: Annotated[_Text, BeforeValidator(_path_as_text)] | None = None
+    judge_api_url: Annotated[_Text, AfterValidator(_base_url)] | None = None
+    judge_api_key: SecretStr | None = Field(default=None, exclude=True)
+    judge_prompt: _Location | None = None
+    judge_scale: Annotated[tuple[float, ...], BeforeValidator(_scale)] | None = None
+    judge_max_tokens: _Count = Field(default=4096, ge=1, le=10_000_000)
+    judge_price: Annotated[tuple[float, float], BeforeValidator(_price)] | None = Field(default=None, exclude=True)
 
     # These two belong to one attempt, so a manifest does not keep them.
     part: Annotated[_Text, AfterValidator(_part)] | None = Field(default=None, exclude=True)
@@ -228,16 +253,20 @@ def flag_of(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def validated(kind: type[OptionsT], values: Mapping[str, Any], places: Mapping[str, str] = {}) -> OptionsT:
-    """Build options, or raise one plain message. `places` names the fields that came from a file."""
+def validated(
+    kind: type[OptionsT], values: Mapping[str, Any], places: Mapping[str, str] = {}, *, in_file: str | None = None
+) -> OptionsT:
+    """Build options, or raise one plain message. `places` names the fields that came from a file, if only some did."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     field = str(problem["loc"][0])
-    place = places.get(field, flag_of(field))
+    place = f"{in_file}: {'.'.join(map(str, problem['loc']))}" if in_file else places.get(field, flag_of(field))
     if problem["type"] == "extra_forbidden":
-        raise InputError(f"{place} is not a setting{did_you_mean(field, kind.model_fields)}")
+        known = kind.model_fields if len(problem["loc"]) == 1 else ()
+        raise InputError(f"{place} is not a setting{did_you_mean(field, known)}")
     if problem["type"] in ("missing", "too_short"):
         raise InputError(f"{place} is required")
-    raise InputError(f"{place} {re.sub(r'^(Value error,|Input|String) ', '', problem['msg'])}")
+    words = "must be a table" if problem["type"] == "model_type" else problem["msg"]
+    raise InputError(f"{place} {re.sub(r'^(Value error,|Input|String) ', '', words)}")

@@ -22,9 +22,11 @@ class Metric(Record):
 
 
 class GroupResult(Record):
-    """Some rows of a benchmark. The five status counts add up to `rows`."""
+    """Some rows of a benchmark. The five status counts add up to `samples`."""
 
     rows: int
+    samples: int
+    """More than `rows` with `--rotate` and `--repeats`."""
     answered: int
     unparsed: int
     truncated: int
@@ -34,6 +36,10 @@ class GroupResult(Record):
     """The rows that have a key, whatever their status: the denominator of the metrics."""
     metrics: dict[str, Metric | None]
     """None where no row has a key."""
+    chance: float | None = None
+    """The `acc` of one letter picked at random."""
+    ceiling: float | None = None
+    """The `acc` that a perfect solver can expect against these keys."""
 
 
 class Sample(Record):
@@ -44,9 +50,38 @@ class Sample(Record):
     seed: int
 
 
+class LetterResult(Record):
+    """Counts of the samples whose key and answer are each one letter."""
+
+    chosen: int
+    keyed: int
+    right: int
+
+
+class Verdicts(Record):
+    """What became of the samples that have a key. The first four add up to them."""
+
+    judged: int
+    no_reply: int
+    """Not sent, and scored 0."""
+    judge_failed: int
+    """The judge gave no readable verdict, so they are left out of `judge_score`."""
+    missing: int
+    """The judge has yet to answer."""
+    only_judge_right: int
+    """Full marks from the judge, and none from `exact_match`, or from `acc` where a benchmark lacks that."""
+    only_exact_match_right: int
+    disputed_rows: list[int]
+    """The ids of the first few rows of those two kinds."""
+
+
 class BenchmarkResult(GroupResult):
     title: str
     sample: Sample | None = None
+    letters: dict[str, LetterResult] = {}
+    position_bias: float | None = None
+    """The share of answers that would have to move for the letters to be chosen as often as they are keyed."""
+    verdicts: Verdicts | None = None
     groups: dict[str, dict[str, GroupResult]]
     """By dimension, such as `task`, then by value, such as `c`."""
 
@@ -97,11 +132,43 @@ class MissingRows(Record):
     """Whose share they are, at the number of parts that was used last."""
 
 
+class ProtocolName(Record):
+    name: str
+    version: int
+    digest: str
+    """Of its whole definition, so that an edited file is another protocol."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} v{self.version}"
+
+
+class Prompting(Record):
+    system_prompt: str | None = None
+    shots: int = 0
+    seed: int = 0
+    rotate: bool = False
+    repeats: int = 1
+
+
+class JudgeResult(Record):
+    model: str
+    has_own_prompt: bool
+    """It was given with `--judge-prompt`."""
+    asked: int
+    usage: Usage
+    billed: Usage
+    price: Price | None
+
+
 class RunResult(Record):
     run_id: str
     model: str
+    protocol: ProtocolName
+    prompting: Prompting = Prompting()
+    judge: JudgeResult | None = None
     complete: bool
-    """False while any row has the status `failed`."""
+    """False while any row has the status `failed`, or a verdict is missing."""
     benchmarks: dict[str, BenchmarkResult]
     constrained: bool = False
     """Replies were limited to each row's valid answers, so the scores do not compare with free ones."""
@@ -153,6 +220,7 @@ class Preview(Record):
 
     dry_run: bool = True
     model: str
+    protocol: ProtocolName
     price: Price | None = None
     benchmarks: dict[str, BenchmarkPreview]
     prompts: dict[str, str]

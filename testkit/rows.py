@@ -70,7 +70,7 @@ def generate(subset: str, count: int) -> Iterator[dict[str, str]]:
             continue
         options = dict(zip("ABCD", chance.sample(_ORDERS, 4), strict=True))
         if subset.endswith("s"):
-            passage = {"shuffled_text": f"{tag} {pieces(210)}"}
+            passage = {"shuffled_text": f"{tag} {pieces(210)}", "sound_keys": "true"}
         else:
             holes = " <|MaskedSetence|> ".join(text(350) for _ in range(4))
             passage = {"text_with_holes": f"{tag} {holes}", "text_candidates": pieces(150)}

@@ -15,10 +15,10 @@ import pytest
 from rolleval.benchmarks.sources.resolve import resolve
 from rolleval.benchmarks.stored_rows import load_rows
 from rolleval.config import DataConfig
-from rolleval.report.export import sample_tables
 from rolleval.store.answers import Answer, Shelf
 from rolleval.store.datasets import rows_path
 from rolleval.store.files import open_store
+from rolleval.store.samples import sample_tables
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "rolleval" / "benchmarks" / "sample"
@@ -47,6 +47,13 @@ def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), "utf-8")
     return path
+
+
+def write_mera(folder, name="rubin", rows=None, shots=()):
+    write_jsonl(folder / name / "test.jsonl", mera_rows(name) if rows is None else rows)
+    if shots:
+        write_jsonl(folder / name / "shots.jsonl", shots)
+    return {"datasets": name, "data": {name: folder / name}}
 
 
 def parquet(rows):

@@ -25,7 +25,7 @@ def resume(
     max_cost: float | None = None,
 ) -> RunResult:
     """Go on with a run, named by its id, a prefix of it, or `latest`. `max_cost` replaces its cap."""
-    changes = {"api_key": api_key, **({} if max_cost is None else {"max_cost": max_cost})}
+    changes = {"api_key": api_key or None, **({} if max_cost is None else {"max_cost": max_cost})}
     return _finish(resumed(os.fspath(store or default_store()), run_id, changes))
 
 

@@ -136,7 +136,8 @@ def started(config: RunConfig) -> Execution:
     except BaseException:
         server.close()
         raise
-    attempt = Attempt(config.model_copy(update={"backend": manifest.config["backend"]}), started=began)
+    settled = {"backend": manifest.config["backend"], "max_tokens": manifest.settings.max_tokens}
+    attempt = Attempt(config.model_copy(update=settled), started=began)
     rows = f"{'at most ' if manifest.sampling else ''}{counted(manifest.rows, 'row')}"
     log.info("Run %s: %s on %s.", manifest.run_id, config.model, rows)
     return Execution(store, manifest, attempt, server=server)
@@ -145,7 +146,8 @@ def started(config: RunConfig) -> Execution:
 def resumed(location: str, reference: str, changes: Mapping[str, Any]) -> Execution:
     store = open_store(location)
     manifest = runs.find_run(store, reference)
-    attempt = Attempt(config_to_resume(manifest, changes))
     result = runs.read_result(store, manifest)
+    manifest = runs.as_scored(store, manifest, result)
+    attempt = Attempt(config_to_resume(manifest, changes))
     log.info("Run %s is already complete." if result.complete else "Resuming run %s.", manifest.run_id)
     return Execution(store, manifest, attempt, known=result if result.complete else None)

@@ -9,7 +9,7 @@ from rolleval.config import RunConfig
 from rolleval.errors import InputError
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.parts import command_digest
-from rolleval.pipeline.prepare import draft_run
+from rolleval.pipeline.prepare import check_definitions, draft_run
 from rolleval.store import parts, runs
 from rolleval.store.files import Store, open_store
 from rolleval.store.manifest import Manifest
@@ -31,6 +31,8 @@ def merging(location: str, wanted: str | RunConfig, wait_seconds: float) -> Exec
     if not result.complete and wait_seconds:
         log.info("Waiting for the parts of run %s.", manifest.run_id)
         _wait_until(lambda: _all_parts_are_done(store, manifest), deadline)
+    manifest = runs.as_scored(store, manifest, result)
+    check_definitions(manifest)
     attempt = Attempt(RunConfig.model_validate(manifest.config), only_merges=True)
     return Execution(store, manifest, attempt, known=result if result.complete else None)
 

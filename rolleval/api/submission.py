@@ -6,6 +6,7 @@ from rolleval.cluster import slurm
 from rolleval.config import Part, RunConfig
 from rolleval.errors import InputError
 from rolleval.inference.local.weights import download_weights
+from rolleval.pipeline.judge_setup import config_for_judge
 from rolleval.pipeline.parts import share_of_limits
 from rolleval.pipeline.prepare import api_key_of, draft_run, record_run
 from rolleval.results import Record
@@ -48,7 +49,11 @@ def submit_to_slurm(config: RunConfig, options: slurm.SlurmOptions, *, dry_run: 
         if manifest.model.weights:
             download_weights(manifest.model.weights)
         record_run(store, manifest)
-        array_job, merge_job = slurm.submit(scripts, api_key_of(config))
+        judge = manifest.marking.judge
+        if judge and judge.model.weights:
+            download_weights(judge.model.weights)
+        judges_key = api_key_of(config_for_judge(judge, config)) if judge else None
+        array_job, merge_job = slurm.submit(scripts, api_key_of(config), judges_key)
     return Submission(
         run_id=manifest.run_id,
         array_job=array_job,

@@ -3,11 +3,19 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import PurePosixPath
 
 from rolleval.benchmarks import arxivroll_names as names
+from rolleval.benchmarks.arxivroll_repairs import (
+    ORDERS,
+    SOUND_KEYS,
+    true_text,
+    with_distinct_passages,
+    with_sound_orders,
+)
 from rolleval.benchmarks.base import Benchmark, BrokenRowError, RawRow, Row
-from rolleval.benchmarks.fields import fold, quoted, required_text
+from rolleval.benchmarks.fields import fold, quoted, required_text, scalar_text
 
 LETTERS = "ABCD"
 TASK_NAMES = {"s": "sequencing", "c": "cloze", "p": "prediction"}
@@ -27,6 +35,7 @@ _QUESTIONS = {
 }
 _OPTIONS = "A) {A}\nB) {B}\nC) {C}\nD) {D}"
 _PROMPTS = {task: f"{_FORMAT}\n\n{question}\n\n{_OPTIONS}" for task, question in _QUESTIONS.items()}
+CLOZE_WITHOUT_A_PASSAGE = _PROMPTS["s"].replace("{shuffled_text}", "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +66,8 @@ class ArxivRoll(Benchmark):
         target = _letter_of(inputs.pop("label"))
         if subset[-1] != "p":
             inputs |= {letter: _tidy_order(inputs[letter]) for letter in LETTERS}
-        return Row(position, None, inputs, LETTERS, target, {})
+        is_sound = scalar_text(raw.get(SOUND_KEYS), SOUND_KEYS).strip().lower() in ("true", "1", "yes")
+        return Row(position, None, inputs, LETTERS, target, {SOUND_KEYS: "true"} if is_sound else {})
 
     def prompt(self, subset: str, row: Row) -> str:
         return _PROMPTS[subset[-1]].format_map(row.inputs)
@@ -65,20 +75,28 @@ class ArxivRoll(Benchmark):
     def prompt_kind(self, subset: str) -> str:
         return f"{self.family} {TASK_NAMES[subset[-1]]}"
 
+    def task_of(self, subset: str) -> str:
+        return subset[-1]
+
+    def true_option(self, subset: str, row: Row) -> str | None:
+        return true_text(subset[-1], row)
+
+    def repaired(self, subset: str, rows: Sequence[tuple[Row, str]], place: int) -> Row:
+        return with_distinct_passages(rows, place) if subset[-1] == "p" else with_sound_orders(subset[-1], *rows[place])
+
     def groups(self, subset: str, row: Row) -> dict[str, str]:
-        release, domain, task = names.split_subset(subset)
-        return {
-            "subset": subset,
-            "release": release,
-            "domain": domain,
-            "task": task,
-            "release_task": f"{release}_{task}",
-        }
+        return _groups_of(subset)
+
+
+@cache
+def _groups_of(subset: str) -> dict[str, str]:
+    release, domain, task = names.split_subset(subset)
+    return {"subset": subset, "release": release, "domain": domain, "task": task, "release_task": f"{release}_{task}"}
 
 
 def _tidy_order(option: str) -> str:
     order = option.strip().upper()
-    return order if len(order) == 3 and set(order) == set("ABC") else option
+    return order if order in ORDERS else option
 
 
 def _letter_of(label: str) -> str:

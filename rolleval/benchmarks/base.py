@@ -43,9 +43,11 @@ class Benchmark(ABC):
     summary: str = ""
     modelscope_repo: str | None = None
     is_sample: bool = False
-
-    version: ClassVar[int] = 1
+    version: int = 1
     """Raised when the same source would give other rows or prompts."""
+    judge_scale: tuple[float, ...] = ()
+    """The marks that a judge may give. A benchmark without any is not judged."""
+
     metrics: ClassVar[tuple[str, ...]]
     splits: ClassVar[tuple[str, ...]]
     has_subsets: ClassVar[bool]
@@ -79,7 +81,7 @@ class Benchmark(ABC):
 
     @abstractmethod
     def required_fields(self, subset: str) -> tuple[str, ...]:
-        """What a table's header must name."""
+        """What a table's header must name. `a|b` stands for either."""
 
     @abstractmethod
     def read_row(self, subset: str, raw: RawRow, position: int, prompts: Sequence[str]) -> Row:
@@ -92,8 +94,32 @@ class Benchmark(ABC):
     @abstractmethod
     def prompt(self, subset: str, row: Row) -> str: ...
 
-    def messages(self, subset: str, row: Row) -> list[Message]:
-        return [{"role": "user", "content": self.prompt(subset, row)}]
+    def fields(self, row: Row) -> Mapping[str, str]:
+        """What a protocol's template may name."""
+        return row.inputs
+
+    def option_field(self, letter: str) -> str:
+        """The name of an option among a row's inputs."""
+        return letter
+
+    def options(self, row: Row) -> list[str]:
+        return [row.inputs[self.option_field(letter)].strip() for letter in row.letters]
+
+    def read_key(self, row: Row, value: Any) -> str | None:
+        """A key that was supplied apart from its row."""
+        raise BrokenRowError(f"the rows of {self.name} have their keys already")
+
+    def task_of(self, subset: str) -> str:
+        """What a protocol calls this subset's kind of question."""
+        return self.name.removeprefix("sample_")
+
+    def true_option(self, subset: str, row: Row) -> str | None:
+        """The text of the right answer, which a faulty row may not key, or even offer."""
+        return row.inputs[self.option_field(row.target)].strip() if row.target else None
+
+    def repaired(self, subset: str, rows: Sequence[tuple[Row, str]], place: int) -> Row:
+        """The row at `place` among a part's rows and hashes, without the faults that this benchmark is known for."""
+        return rows[place][0]
 
     def valid_replies(self, letters: str) -> tuple[str, ...]:
         """Every answer that a row with these options can have, in the form that its prompt asks for."""

@@ -1,12 +1,22 @@
 """The datasets that a user can name."""
 
+import logging
+import re
 from dataclasses import replace
+from functools import cache
+from importlib.metadata import entry_points
 
 from rolleval.benchmarks.arxivroll import ArxivRoll
 from rolleval.benchmarks.base import Benchmark
 from rolleval.benchmarks.mera import ALPHABET, Mera
+from rolleval.benchmarks.multiple_choice import MultipleChoice
+from rolleval.benchmarks.own_set import own_set
 from rolleval.errors import InputError, did_you_mean
+from rolleval.text import excerpt
 
+log = logging.getLogger(__name__)
+
+ENTRY_POINTS = "rolleval.benchmarks"
 SAMPLE = "sample"
 SAMPLE_SUMMARY = "Model-written rows in the layout of all three benchmarks. Not a real score."
 
@@ -33,6 +43,7 @@ _RUBIN = Mera(
     summary="MERA: Russian memes, slang, songs and proverbs. Test keys are withheld.",
     task="RUBIN",
     alphabet=ALPHABET[:4],
+    judge_scale=(0, 0.5, 1),
 )
 _NEW_REASONING = Mera(
     name="newreasoning",
@@ -41,6 +52,7 @@ _NEW_REASONING = Mera(
     summary="MERA: short Russian reasoning problems with traps. Test keys are withheld.",
     task="NewReasoning",
     alphabet=ALPHABET,
+    judge_scale=(0, 1),
 )
 
 
@@ -61,16 +73,46 @@ DATASETS: dict[str, tuple[Benchmark, ...]] = {
 _BENCHMARKS = {benchmark.name: benchmark for benchmarks in DATASETS.values() for benchmark in benchmarks}
 
 
-def benchmarks_of(dataset: str) -> tuple[Benchmark, ...]:
-    if dataset not in DATASETS:
+def dataset_names() -> list[str]:
+    return [*DATASETS, *_plugins()]
+
+
+def benchmarks_of(dataset: str, *, may_be_own: bool = False) -> tuple[Benchmark, ...]:
+    if dataset in DATASETS:
+        return DATASETS[dataset]
+    if dataset not in _plugins() and not may_be_own:
+        known = dataset_names()
         raise InputError(
-            f"there is no dataset {dataset!r}{did_you_mean(dataset, DATASETS)}. The datasets are: {', '.join(DATASETS)}"
+            f"there is no dataset {dataset!r}{did_you_mean(dataset, known)}. The datasets are: {', '.join(known)}. "
+            f"For a set of your own, add --data {dataset}=FILE."
         )
-    return DATASETS[dataset]
+    if not _is_free(dataset):
+        raise InputError(f"{dataset!r} cannot name a set: use Latin letters, digits, _ and -, and no built-in name")
+    return (benchmark_named(dataset),)
 
 
 def benchmark_named(name: str) -> Benchmark:
     """For a name that a manifest holds."""
-    if name not in _BENCHMARKS:
-        raise InputError(f"the run uses the benchmark {name!r}, which this rolleval does not have")
-    return _BENCHMARKS[name]
+    return _BENCHMARKS.get(name) or _plugins().get(name) or own_set(name)
+
+
+def _is_free(name: str) -> bool:
+    """A name becomes a folder in the store."""
+    is_built_in = name in DATASETS or name.startswith((f"{SAMPLE}_", "verdicts_"))
+    return not is_built_in and bool(re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", name))
+
+
+@cache
+def _plugins() -> dict[str, Benchmark]:
+    """A broken plug-in is left out, so that it stops no run of another benchmark."""
+    found: dict[str, Benchmark] = {}
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            definition = entry.load()
+            if not isinstance(definition, MultipleChoice) or not _is_free(entry.name):
+                raise TypeError("it must be a rolleval.MultipleChoice, under a free name in small Latin letters")
+        except Exception as error:  # whatever another package's module raises
+            log.warning("The benchmark %s (%s) is left out: %s", entry.name, entry.value, excerpt(repr(error)))
+        else:
+            found[entry.name] = definition.as_benchmark(entry.name, family=entry.name)
+    return found

@@ -4,12 +4,14 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 
 from rolleval.benchmarks.base import Benchmark, BrokenRowError, RawRow, Row
 from rolleval.benchmarks.fields import fold, nested, quoted, required_text, scalar_text
-from rolleval.store.manifest import canonical_json
+from rolleval.store.manifest import canonical_json, digest_of
+from rolleval.text import excerpt
 
 ALPHABET = "АБВГДЕЁЖЗ"
 
@@ -79,7 +81,16 @@ class Mera(Benchmark):
         return _PLACEHOLDER.sub(lambda match: row.inputs[match[1]], row.instruction or "")
 
     def groups(self, subset: str, row: Row) -> dict[str, str]:
-        return row.meta
+        return {**row.meta, "instruction": _label_of(row.instruction or "")}
+
+    def option_field(self, letter: str) -> str:
+        return _OPTION_FIELDS[letter]
+
+    def read_key(self, row: Row, value: Any) -> str | None:
+        return self._target(value)
+
+    def true_option(self, subset: str, row: Row) -> str | None:
+        return super().true_option(subset, row) if len(row.target or "") == 1 else None
 
     def _split_named(self, name: str, *, whole: bool = False) -> str | None:
         words = [fold(name)] if whole else fold(name).split("_")
@@ -94,6 +105,12 @@ class Mera(Benchmark):
             amount = "one or more" if self.multiple_answers else "one"
             raise BrokenRowError(f"outputs {quoted(key)} is not {amount} of the Cyrillic letters {self.alphabet}")
         return "; ".join(sorted(letters, key=ALPHABET.index)) or None
+
+
+@lru_cache(maxsize=64)
+def _label_of(instruction: str) -> str:
+    """Its first words, after a digest that tells apart those that begin alike."""
+    return f"{digest_of(instruction, 4)} {excerpt(instruction, 23)}"
 
 
 def _squeezed(name: str) -> str:

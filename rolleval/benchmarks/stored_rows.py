@@ -1,7 +1,7 @@
 """Rows to and from the Parquet parts that pin them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import orjson
@@ -9,7 +9,11 @@ import pyarrow as pa
 
 from rolleval.benchmarks.base import BrokenRowError, Row
 from rolleval.store import parquet
+from rolleval.store.datasets import rows_path
 from rolleval.store.files import Store
+from rolleval.store.manifest import PinnedSubset
+
+WHOLE_PART = range(1 << 30)
 
 
 class StoredRow(NamedTuple):
@@ -33,6 +37,12 @@ def stored(row: Row) -> StoredRow:
         raise BrokenRowError("the text has half of a UTF-16 surrogate pair, which is no character") from None
     row_hash = hashlib.sha256(frame + inputs).hexdigest()[:32]
     return StoredRow(row.row_id, row_hash, row.instruction, inputs, row.letters, row.target, meta)
+
+
+def pinned_rows(store: Store, benchmark: str, subset: PinnedSubset) -> Iterator[Row]:
+    for part in range(len(subset.part_rows)):
+        for row, _ in load_rows(store, rows_path(benchmark, subset.revision, subset.name, part), WHOLE_PART):
+            yield row
 
 
 def load_rows(store: Store, path: str, places: Sequence[int]) -> list[tuple[Row, str]]:

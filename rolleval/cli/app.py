@@ -10,7 +10,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Parameter
 
 import rolleval
-from rolleval.cli import cluster_commands, data_commands, result_commands, run_commands
+from rolleval.cli import analysis_commands, cluster_commands, data_commands, result_commands, run_commands
 from rolleval.cli.output import BAD_INPUT, INCOMPLETE, notices
 from rolleval.errors import RollevalError
 from rolleval.report.terminal import NoticeHandler, say
@@ -27,10 +27,13 @@ app = App(
 _COMMANDS: tuple[Callable[..., int | None], ...] = (
     run_commands.run,
     run_commands.resume,
+    run_commands.rescore,
     cluster_commands.merge,
     result_commands.runs,
     result_commands.show,
     result_commands.export,
+    analysis_commands.compare,
+    analysis_commands.audit,
     data_commands.datasets,
     data_commands.fetch,
     data_commands.verify,

@@ -52,7 +52,7 @@ def merge(
     store: StoreFlag = None,
     json: JsonFlag = False,
 ) -> int:
-    """Score a run that was divided with --part, or say exactly what is missing. It asks nothing."""
+    """Score a run that was divided with --part, or say exactly what is missing. It asks only a judge."""
     from rolleval.api.merging import merging
 
     if config and run != "latest":

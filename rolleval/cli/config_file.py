@@ -1,15 +1,13 @@
 """`--config FILE.toml`: the flags' names with underscores. Flags override it."""
 
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rolleval.benchmarks.sources.encoding import open_text
-from rolleval.config import RunConfig, validated
+from rolleval.benchmarks.sources.documents import read_document
+from rolleval.config import BUILT_IN_PROTOCOLS, RunConfig, validated
 from rolleval.errors import InputError
 
-_MAX_CHARS = 1_000_000
 _SWITCHES = ("json", "dry_run")
 
 
@@ -37,21 +35,11 @@ def merged(path: Path | None, flags: Mapping[str, Any]) -> tuple[RunConfig, set[
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        with open_text(path, str(path)) as file:
-            text = file.read(_MAX_CHARS + 1)
-        if len(text) > _MAX_CHARS:
-            raise InputError(f"{path} is longer than the limit of {_MAX_CHARS:,} characters")
-        values = tomllib.loads(text)
-    except OSError as error:
-        raise InputError(f"cannot read the config file {path}: {error.strerror}") from None
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+    values = read_document(path, "config file")
     # So that a scheduled job finds the same files from any working folder.
-    if "store" in values:
-        values["store"] = _beside(path, values["store"])
+    for name in ("store", "judge_prompt", "protocol"):
+        if name in values and not (name == "protocol" and str(values[name]).lower() in BUILT_IN_PROTOCOLS):
+            values[name] = _beside(path, values[name])
     if isinstance(values.get("data"), dict):
         values["data"] = {name: _beside(path, place) for name, place in values["data"].items()}
     return values

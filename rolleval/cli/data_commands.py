@@ -18,7 +18,7 @@ from rolleval.text import counted
 def datasets(*, store: StoreFlag = None, json: JsonFlag = False) -> None:
     """List the datasets, and what the store holds of each."""
     opened = open_store(store or default_store())
-    entries = [_entry(opened, name) for name in catalog.DATASETS]
+    entries = [_entry(opened, name) for name in catalog.dataset_names()]
     if json:
         output.print_json(entries)
     else:

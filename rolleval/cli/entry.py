@@ -3,36 +3,35 @@
 import os
 import sys
 
-KEY_VARIABLE = "ROLLEVAL_API_KEY"
-
-_KEY_FLAGS = ("--api-key", "--api_key")
+KEY_VARIABLES = {"api_key": "ROLLEVAL_API_KEY", "judge_api_key": "ROLLEVAL_JUDGE_API_KEY"}
 
 
 def main() -> None:
-    arguments, key = without_key(sys.argv[1:])
-    if key is not None:
+    arguments, keys = without_keys(sys.argv[1:])
+    if keys:
         # Anyone on the machine can read a process's arguments, so it replaces itself with one that has none.
         interpreter = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-        os.execve(sys.executable, [sys.executable, *interpreter[1:], *arguments], {**os.environ, KEY_VARIABLE: key})
+        os.execve(sys.executable, [sys.executable, *interpreter[1:], *arguments], {**os.environ, **keys})
 
     from rolleval.cli.app import execute
 
     sys.exit(execute(arguments))
 
 
-def without_key(arguments: list[str]) -> tuple[list[str], str | None]:
-    """Commands that take no key leave the flag for the parser to refuse."""
-    if not arguments or arguments[0] not in ("run", "resume", "submit"):
-        return arguments, None
-    kept, key = [], None
+def without_keys(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The keys are by their variables. Commands that take no key leave the flag for the parser to refuse."""
+    if not arguments or arguments[0] not in ("run", "resume", "rescore", "submit"):
+        return arguments, {}
+    kept, keys = [], {}
     remaining = list(arguments)
     while remaining:
         argument = remaining.pop(0)
         flag, equals, value = argument.partition("=")
-        if flag in _KEY_FLAGS and equals:
-            key = value
-        elif argument in _KEY_FLAGS and remaining and not remaining[0].startswith("--"):
-            key = remaining.pop(0)
+        variable = KEY_VARIABLES.get(flag[2:].replace("-", "_")) if flag.startswith("--") else None
+        if variable and equals:
+            keys[variable] = value
+        elif variable and remaining and not remaining[0].startswith("--"):
+            keys[variable] = remaining.pop(0)
         else:
             kept.append(argument)
-    return kept, key
+    return kept, keys

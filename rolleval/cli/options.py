@@ -1,6 +1,6 @@
 """The flags, by what they govern. None stands for "not given", so that a config file can supply it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +9,10 @@ from cyclopts import Group, Parameter
 from rolleval.config import DEFAULT_MAX_TOKENS, Backend, Dtype, Hub, Split
 from rolleval.errors import InputError
 
-_MODEL, _LOCAL, _ROWS, _GENERATION, _REQUESTS, _COST, _SPREAD = (
+_MODEL, _LOCAL, _ROWS, _PROMPTS, _GENERATION, _JUDGE, _REQUESTS, _COST, _SPREAD = (
     Group(name, sort_key=place)
     for place, name in enumerate(
-        ("Model", "Local model", "Rows", "Generation", "Requests", "Cost", "More than one machine")
+        ("Model", "Local model", "Rows", "Prompts", "Generation", "Judge", "Requests", "Cost", "More than one machine")
     )
 )
 
@@ -70,13 +70,47 @@ class SourceFlags:
 @dataclass(kw_only=True)
 class SelectionFlags:
     datasets: Words = None
-    """arxivrollbench, arxivrollbench_full, rubin, newreasoning or sample. Required."""
+    """arxivrollbench, arxivrollbench_full, rubin, newreasoning, sample, or a name given with --data. Required."""
     limit: str | None = None
     """Take the first N rows of each subset, or a share such as 0.1."""
     precision: float | None = None
     """Ask a random sample, until the 95% interval reaches this far either way, such as 0.01."""
     seed: int | None = None
-    """For the sample. Default: 0."""
+    """For the sample and the shots. Default: 0."""
+
+
+@Parameter(name="*", group=_PROMPTS)
+@dataclass(kw_only=True)
+class PromptFlags:
+    protocol: str | None = None
+    """standard (the default), evalscope, repaired, or a file."""
+    system_prompt: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    """A system message before every prompt."""
+    shots: int | None = None
+    """Solved examples before each row of rubin and newreasoning. Default: 0."""
+    rotate: bool | None = None
+    """Ask each single-answer row under every rotation of its options."""
+    repeats: int | None = None
+    """Answers to sample for each row. Default: 1."""
+
+
+@Parameter(name="*", group=_JUDGE)
+@dataclass(kw_only=True)
+class JudgeFlags:
+    judge_model: str | None = None
+    """A model that marks the replies to rubin, newreasoning and your own sets. Without --judge-api-url, a local one."""
+    judge_api_url: str | None = None
+    """The judge's OpenAI-compatible base URL."""
+    judge_api_key: str | None = None
+    """Default: ROLLEVAL_JUDGE_API_KEY, else the model's key if the URL is the same."""
+    judge_prompt: str | None = None
+    """A file with another prompt, which names {instruction}, {reference_answer} and {answer}."""
+    judge_scale: str | None = None
+    """The marks of that prompt, such as 0,1,2. Default: those that its lines begin with."""
+    judge_max_tokens: int | None = None
+    """Default: 4096."""
+    judge_price: str | None = None
+    """IN,OUT, as for --price."""
 
 
 @Parameter(name="*", group=_GENERATION)
@@ -143,7 +177,9 @@ class RunFlags:
     local: LocalFlags | None = None
     selection: SelectionFlags | None = None
     sources: SourceFlags | None = None
+    prompts: PromptFlags | None = None
     generation: GenerationFlags | None = None
+    judge: JudgeFlags | None = None
     requests: RequestFlags | None = None
     cost: CostFlags | None = None
     store: StoreFlag = None
@@ -151,9 +187,7 @@ class RunFlags:
 
 def given_for_run(flags: RunFlags | None) -> dict[str, Any]:
     flags = flags or RunFlags()
-    values = given(
-        flags.model, flags.local, flags.selection, flags.sources, flags.generation, flags.requests, flags.cost
-    )
+    values = given(*(value for value in vars(flags).values() if is_dataclass(value)))
     return values if flags.store is None else {**values, "store": flags.store}
 
 

@@ -1,9 +1,14 @@
 """Results go to standard output, and everything else to standard error."""
 
 import json
+import os
 import sys
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
 
+from rolleval.errors import InputError
 from rolleval.report.tables import incomplete_notice, print_result
 from rolleval.report.terminal import make_console, say
 from rolleval.results import RunResult
@@ -32,3 +37,31 @@ def present(result: RunResult, *, as_json: bool) -> int:
     sys.stdout.flush()
     say(notices, incomplete_notice(result), "bold yellow")
     return INCOMPLETE
+
+
+@contextmanager
+def sink(target: str | None, flag: str) -> Iterator[BinaryIO]:
+    """A file appears only when it is whole, so a failed export leaves an earlier one as it was."""
+    if target and "://" in target:
+        raise InputError(f"{flag} takes a local file, not a URI")
+    path = Path(target or "-").expanduser()
+    draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
+    try:
+        if str(path) == "-":
+            yield sys.stdout.buffer
+            sys.stdout.flush()
+        elif path.is_symlink() or (path.exists() and not path.is_file()):
+            with path.open("wb") as file:
+                yield file
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("wb") as file:
+                    yield file
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot write {target or 'to standard output'}: {error.strerror}") from None

@@ -1,12 +1,9 @@
 """`runs`, `show` and `export`, which only read the store."""
 
-import os
 import sys
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
@@ -21,6 +18,8 @@ from rolleval.store.files import Store, open_store
 from rolleval.text import excerpt
 
 Format = Literal["jsonl", "csv", "parquet", "mera"]
+
+ScoringFlag = Annotated[str, Parameter(help="An earlier scoring's id, or the start of one. Default: the newest.")]
 
 _FORMATS_BY_SUFFIX: dict[str, Format] = {".csv": "csv", ".parquet": "parquet", ".zip": "mera"}
 
@@ -47,10 +46,10 @@ def runs(
         say(output.notices, f"The newest {limit} of {len(run_ids):,} runs; --limit lists more.", "dim")
 
 
-def show(run: RunArgument, /, *, store: StoreFlag = None, json: JsonFlag = False) -> int:
+def show(run: RunArgument, /, *, scoring: ScoringFlag = "", store: StoreFlag = None, json: JsonFlag = False) -> int:
     """Show a run's scores. Exit status: 0 if the run is complete, 1 if not."""
     opened = open_store(store or default_store())
-    return output.present(stored_runs.read_result(opened, stored_runs.find_run(opened, run)), as_json=json)
+    return output.present(stored_runs.read_result(opened, stored_runs.find_run(opened, run), scoring), as_json=json)
 
 
 def export(
@@ -61,24 +60,26 @@ def export(
         Format | None, Parameter(help="mera is MERA's submission zip. Default: by --output's ending, else jsonl.")
     ] = None,
     target: Annotated[str | None, Parameter(name="--output", help="A file. Default: standard output.")] = None,
+    scoring: ScoringFlag = "",
     store: StoreFlag = None,
 ) -> None:
     """Write a run's samples: each row with its prompt, reply, answer, status and scores."""
     from rolleval.report import export as formats
     from rolleval.report.submission import submission_zip
+    from rolleval.store.samples import sample_tables
 
     format = format or _FORMATS_BY_SUFFIX.get(Path(target or "").suffix.lower(), "jsonl")
     opened = open_store(store or default_store())
     manifest = stored_runs.find_run(opened, run)
-    result = stored_runs.read_result(opened, manifest)
+    result = stored_runs.read_result(opened, manifest, scoring)
     if format in ("parquet", "mera") and not target and sys.stdout.isatty():
         raise InputError(f"--format {format} is not text: give --output FILE, or redirect standard output")
-    with _sink(target) as sink:
+    with output.sink(target, "--output") as sink:
         if format == "mera":
             sink.write(submission_zip(opened, manifest, result))
         else:
             writers = {"jsonl": formats.write_jsonl, "csv": formats.write_csv, "parquet": formats.write_parquet}
-            writers[format](formats.sample_tables(opened, result), sink)
+            writers[format](sample_tables(opened, result), sink)
     if not result.complete:
         say(output.notices, incomplete_notice(result), "yellow")
 
@@ -92,6 +93,7 @@ def _entry(store: Store, run_id: str) -> dict[str, Any] | None:
         "created_at": manifest.created_at.isoformat(),
         "model": manifest.model.name,
         "datasets": manifest.config["datasets"],
+        "protocol": manifest.protocol_name.model_dump(),
         "constrained": manifest.settings.constrain,
         "rows": sum(benchmark.rows for benchmark in result.benchmarks.values()) or manifest.rows,
         "complete": result.complete,
@@ -106,32 +108,5 @@ def _scores(entry: dict[str, Any]) -> str:
 
     # An incomplete run's missing rows count as wrong, which a bare figure would not say.
     lines = [f"{name} {score(metrics)}" for name, metrics in entry["metrics"].items() if entry["complete"]]
-    return "\n".join([*(lines or entry["datasets"]), *(["(constrained)"] if entry["constrained"] else [])])
-
-
-@contextmanager
-def _sink(target: str | None) -> Iterator[BinaryIO]:
-    """A file appears only when it is whole, so a failed export leaves an earlier one as it was."""
-    if target and "://" in target:
-        raise InputError("--output takes a local file. To upload, pipe standard output to your S3 client.")
-    path = Path(target or "-").expanduser()
-    draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
-    try:
-        if str(path) == "-":
-            yield sys.stdout.buffer
-            sys.stdout.flush()
-        elif path.is_symlink() or (path.exists() and not path.is_file()):
-            with path.open("wb") as file:
-                yield file
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with draft.open("wb") as file:
-                    yield file
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot write {target or 'to standard output'}: {error.strerror}") from None
+    protocol = excerpt(f"{entry['protocol']['name']} v{entry['protocol']['version']}", 30)
+    return "\n".join([*(lines or entry["datasets"]), f"({protocol}{', constrained' * entry['constrained']})"])

@@ -1,4 +1,4 @@
-"""`run` and `resume`. The pipeline is imported inside them, to keep `--help` quick."""
+"""`run`, `resume` and `rescore`. The pipeline is imported inside them, to keep `--help` quick."""
 
 import os
 import sys
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from rolleval.cli import config_file, options, output
-from rolleval.cli.entry import KEY_VARIABLE
+from rolleval.cli.entry import KEY_VARIABLES
 from rolleval.cli.options import ConfigFlag, JsonFlag, RunArgument, StoreFlag
-from rolleval.config import default_store
+from rolleval.config import JUDGE_KEY_VARIABLE, default_store
 from rolleval.report.tables import print_preview
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def resume(
     requests: options.RequestFlags | None = None,
     cost: options.CostFlags | None = None,
     spread: options.SpreadFlags | None = None,
+    judge_api_key: Annotated[str | None, Parameter(help=f"Default: {JUDGE_KEY_VARIABLE}.")] = None,
     api_url: Annotated[str | None, Parameter(help="A new address, for a run started with --model-id.")] = None,
     store: StoreFlag = None,
     json: JsonFlag = False,
@@ -63,13 +64,31 @@ def resume(
     from rolleval.api.execution import resumed
 
     changes = options.given(requests, cost, spread) | hidden_key() | ({"api_url": api_url} if api_url else {})
-    return finish(resumed(store or default_store(), run, changes), json)
+    return finish(resumed(store or default_store(), run, {"judge_api_key": judge_api_key, **changes}), json)
+
+
+def rescore(
+    run: RunArgument,
+    /,
+    *,
+    keys: Annotated[options.Words, Parameter(help="FILE or NAME=FILE: keys for withheld rows, by row id.")] = None,
+    judge: options.JudgeFlags | None = None,
+    local: options.LocalFlags | None = None,
+    requests: options.RequestFlags | None = None,
+    cost: options.CostFlags | None = None,
+    store: StoreFlag = None,
+    json: JsonFlag = False,
+) -> int:
+    """Score a run again from its stored replies, perhaps with a judge or new keys. The earlier result is kept."""
+    from rolleval.api.rescoring import rescoring
+
+    changes = options.given(judge, local, requests, cost) | hidden_key()
+    return finish(rescoring(store or default_store(), run, changes, keys or []), json)
 
 
 def hidden_key() -> dict[str, Any]:
-    """`--api-key`, which the entry point has moved out of the arguments."""
-    key = os.environ.pop(KEY_VARIABLE, None)
-    return {} if key is None else {"api_key": key}
+    """`--api-key` and `--judge-api-key`, which the entry point has moved out of the arguments."""
+    return {name: key for name, variable in KEY_VARIABLES.items() if (key := os.environ.pop(variable, None))}
 
 
 def finish(execution: "Execution", as_json: bool) -> int:

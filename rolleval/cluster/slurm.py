@@ -13,7 +13,7 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from rolleval.config import Options
+from rolleval.config import JUDGE_KEY_VARIABLE, Options
 from rolleval.errors import InputError
 from rolleval.text import excerpt
 
@@ -95,12 +95,13 @@ def require_sbatch() -> str:
     return program
 
 
-def submit(scripts: Scripts, api_key: str | None) -> tuple[str, str]:
-    """The ids of the array and of the merge job. The key travels in the job's environment, never in a script."""
+def submit(scripts: Scripts, api_key: str | None, judges_key: str | None) -> tuple[str, str]:
+    """The ids of the array and of the merge job. Keys travel in the jobs' environment, never in a script."""
     array = _sbatch(scripts.part, [], {"OPENAI_API_KEY": api_key} if api_key else {})
     try:
+        keys = {JUDGE_KEY_VARIABLE: judges_key} if judges_key else {}
         # After any ending, so that a part's failure gives a report rather than a job that waits for ever.
-        return array, _sbatch(scripts.merge, [f"--dependency=afterany:{array}"], {})
+        return array, _sbatch(scripts.merge, [f"--dependency=afterany:{array}"], keys)
     except InputError as error:
         raise InputError(f"the parts were submitted as job {array}, but not their merge: {error}") from None
 

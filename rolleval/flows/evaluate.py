@@ -7,6 +7,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.asking import ask_all, asking_in_steps
+from rolleval.flows.judging import ask_judge, set_verdicts_against_the_cap
 from rolleval.pipeline.advice import notices_before_asking, reuse_notice
 from rolleval.pipeline.asking import MAX_OPEN_JOBS
 from rolleval.pipeline.attempt import Attempt
@@ -63,6 +64,7 @@ def _context_for(location: str, run_id: str) -> RunContext:
         return launched
     store = open_store(location)
     manifest = runs.find_run(store, run_id)
+    manifest = runs.as_scored(store, manifest, runs.read_result(store, manifest))
     return RunContext(store, manifest, Attempt(config_to_resume(manifest, {})))
 
 
@@ -87,46 +89,51 @@ def _ask_and_score(run: RunContext) -> RunResult:
         return attempt.unscored(run.store, run.manifest)
     if attempt.only_merges and plan.jobs:
         return what_is_missing(run.store, run.manifest, plan)
-    for notice in () if attempt.only_merges else notices_before_asking(run.store, run.manifest, plan, attempt.config):
-        log.warning("%s", notice)
+    if attempt.asks_the_model:
+        for notice in notices_before_asking(run.store, run.manifest, plan, attempt.config):
+            log.warning("%s", notice)
+        set_verdicts_against_the_cap(run)
     if part:
         share = begin_part(run.store, run.manifest, plan, attempt, part)
         ask_all(run, share)
         return end_part(run.store, run.manifest, share, attempt, part)
     if run.manifest.sampling:
         return _score(run, _sample(run, plan, run.manifest.sampling.precision))
-    ask_all(run, plan)
+    if attempt.asks_the_model:
+        ask_all(run, plan)
     return _score(run, plan)
 
 
 def _sample(run: RunContext, most: Plan, precision: float) -> Plan:
     """Leaves the last look as the run's manifest, and returns its plan."""
     # There, each look would load the model anew or take a day. The looks then only choose what is scored.
-    if is_asked_at_once := bool(run.attempt.config.ray or run.attempt.config.batch):
+    is_asked_at_once = bool(run.attempt.config.ray or run.attempt.config.batch)
+    if is_asked_at_once and run.attempt.asks_the_model:
         ask_all(run, most)
     with asking_in_steps(run, most) as ask:
         look = first_look(run.manifest, precision)
         while True:
             run.manifest = look
             plan: Plan = plan_run()
-            if not is_asked_at_once:
+            if run.attempt.asks_the_model and not is_asked_at_once:
                 ask(plan)
             if run.attempt.stop.is_set or not (larger := next_look(look, score_look(as_is(plan)), precision)):
                 break
             look = larger
-    if not run.attempt.only_merges and (notice := reuse_notice(look, plan)):
+    if run.attempt.asks_the_model and (notice := reuse_notice(look, plan)):
         log.warning("%s", notice)
     return plan
 
 
 def _score(run: RunContext, plan: Plan) -> RunResult:
-    run.attempt.progress.phase = "scoring"
     if plan.copies:
         share_answers(as_is(plan))
+    ask_judge(run)
+    run.attempt.progress.phase = "scoring"
     scoring_id, findings = unique_name(), []
     for shards in shards_by_shelf(run.manifest).values():
         if run.attempt.stop.is_urgent:
             return run.attempt.unscored(run.store, run.manifest)
-        findings.append(score_subset(scoring_id, as_is(shards)))
+        findings.append(score_subset(scoring_id, as_is(shards), as_is(plan)))
     result: RunResult = merge_scores(scoring_id, as_is(findings), as_is(plan))
     return result

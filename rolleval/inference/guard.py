@@ -1,8 +1,10 @@
 """Tell a broken endpoint from unlucky rows, and stop the run as soon as that is clear."""
 
+import re
 import time
 from collections import deque
 
+from rolleval.config import JUDGE_KEY_VARIABLE
 from rolleval.inference.endpoint import Endpoint
 from rolleval.inference.responses import Cause, Fault
 from rolleval.inference.stop import Stop
@@ -32,7 +34,10 @@ _ADVICE = {
 class Guard:
     """Called from the pump's event loop only."""
 
-    def __init__(self, endpoint: Endpoint, stop: Stop, *, reused: int, reused_bytes: int, to_ask: int) -> None:
+    def __init__(
+        self, endpoint: Endpoint, stop: Stop, *, reused: int, reused_bytes: int, to_ask: int, is_judge: bool = False
+    ) -> None:
+        self._is_judge = is_judge
         self._endpoint = endpoint
         self._stop = stop
         self._reused = reused
@@ -124,9 +129,14 @@ class Guard:
 
     def _stop_for_rejections(self, fault: Fault) -> None:
         self._stop.has_withdrawn_rows = True
-        advice = "Check --extra-body, --constrain, --temperature and --max-tokens, and the model's context length."
+        flags = "--judge-max-tokens" if self._is_judge else "--extra-body, --constrain, --temperature and --max-tokens"
+        advice = f"Check {flags}, and the model's context length."
         self._halt("rejects nearly every row", fault, advice, is_bad_input=self.replies < _FIRST_ROWS)
 
     def _halt(self, problem: str, fault: Fault, advice: str, *, is_bad_input: bool = False) -> None:
         who = "The local model server" if self._endpoint.is_local else self._endpoint.base_url
+        if self._is_judge:
+            who = "The judge's server" if self._endpoint.is_local else f"The judge at {who}"
+            advice = re.sub(r"--(?=api-|model)", "--judge-", advice)
+            advice = advice.replace("OPENAI_API_KEY", JUDGE_KEY_VARIABLE)
         self._stop.request(f"{who} {problem}: {fault.message.rstrip('.')}. {advice}", is_bad_input=is_bad_input)

@@ -11,12 +11,12 @@ from rolleval.store.manifest import Manifest, ModelRecord, Weights, digest_of
 
 IDENTITY_VERSION = 1
 
-_LOCAL_SETTINGS = ("backend", "dtype", "server_command", "server_args", "tensor_parallel", "trust_remote_code")
+LOCAL_SETTINGS = ("backend", "dtype", "server_command", "server_args", "tensor_parallel", "trust_remote_code")
 
 
 def identify(config: RunConfig) -> ModelRecord:
     """A local model's backend must be settled first."""
-    for name in _LOCAL_SETTINGS if config.api_url else ():
+    for name in LOCAL_SETTINGS if config.api_url else ():
         if getattr(config, name) != RunConfig.model_fields[name].default:
             raise InputError(f"{flag_of(name)} applies to a local model, not to one behind --api-url")
     weights = None if config.api_url else locate_weights(config.model)

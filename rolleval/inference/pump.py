@@ -35,6 +35,8 @@ class Inbox:
         self.arrived: deque[Resolution] = deque()
         self.done = threading.Event()
         self._remaining = size
+        if not size:
+            self.done.set()
 
     def deliver(self, resolution: Resolution) -> None:
         self.arrived.append(resolution)

@@ -4,8 +4,10 @@ import json
 import time
 from collections.abc import Iterator, Mapping
 
+from rolleval.benchmarks.arxivroll import TASK_NAMES
 from rolleval.benchmarks.catalog import benchmark_named
-from rolleval.config import RunConfig
+from rolleval.benchmarks.mera import Mera
+from rolleval.config import RunConfig, flag_of
 from rolleval.pipeline.plan import Plan
 from rolleval.results import BenchmarkResult
 from rolleval.store.batches import BatchLedger
@@ -15,6 +17,7 @@ from rolleval.store.runs import command_for
 from rolleval.text import counted, duration, excerpt
 
 _MANY = 0.05
+_LOW_CEILING = 0.9
 
 
 def notices_before_asking(store: Store, manifest: Manifest, plan: Plan, config: RunConfig) -> Iterator[str]:
@@ -45,7 +48,10 @@ def warnings_for(
     export = command_for("export", manifest.run_id, store.uri)
     return [
         *_about_rows(manifest, results, export),
+        *about_the_protocol(manifest),
+        *_about_ceilings(results),
         *_about_replies(manifest, results, seen, export),
+        *_about_the_judge(results, seen),
         *_about_the_endpoint(manifest, seen),
         *(f"{path} was damaged. It has been moved to damaged/, and was not used." for path in store.set_aside_paths),
     ]
@@ -58,21 +64,60 @@ def _about_rows(manifest: Manifest, results: Mapping[str, BenchmarkResult], expo
         yield from (warning for subset in selected.subsets for warning in subset.warnings)
         if selected.sampled == selected.population:
             yield f"--precision needed every row of {selected.name}, so its intervals are those of an ordinary run."
-    if withheld := [
-        f"{r.rows - r.scored:,} of {r.rows:,} rows of {n}" for n, r in results.items() if r.scored < r.rows
-    ]:
+    withheld = {n: f"{r.rows - r.scored:,} of {r.rows:,} rows of {n}" for n, r in results.items() if r.scored < r.rows}
+    later = "`rolleval rescore RUN --keys FILE` scores them once you have the keys."
+    if of_mera := [withheld.pop(name) for name in list(withheld) if isinstance(benchmark_named(name), Mera)]:
         yield (
-            f"MERA withholds the keys of {' and '.join(withheld)}, so they are unscored. "
+            f"MERA withholds the keys of {' and '.join(of_mera)}, so they are unscored. "
             f"`{export} --format mera --output submission.zip` writes the file that MERA scores. "
-            "For a local score, run with --split shots, whose rows have keys."
+            f"For a local score, run with --split shots, whose rows have keys. {later}"
         )
+    if withheld:
+        yield f"There is no key for {' and '.join(withheld.values())}, so they are unscored. {later}"
+
+
+def about_the_protocol(manifest: Manifest) -> Iterator[str]:
+    protocol, prompting = manifest.protocol, manifest.prompting
+    tasks = {benchmark_named(b.name).task_of(subset.name) for b in manifest.benchmarks for subset in b.subsets}
+    if protocol.name == "evalscope" and "c" in tasks:
+        yield "Cloze prompts have no passage, as in EvalScope, so the cloze score is a guess. Use it only to compare."
+    if protocol.repairs_rows and "s" in tasks:
+        yield (
+            "The correction of the sequencing keys is inferred from the authors' generator, and could not be checked "
+            "on the released rows. Rows that declare sound_keys keep theirs."
+        )
+    body = {name: manifest.settings.extra_body.get(name) for name in protocol.defaults.get("extra_body", ())}
+    used = {**manifest.config, "extra_body": body}
+    if changed := [flag_of(name) for name, value in protocol.defaults.items() if used[name] != value]:
+        yield f"The run departs from the protocol {protocol.name} by {', '.join(changed)}."
+    if prompting.shots and (without := [b.name for b in manifest.benchmarks if not b.shots]):
+        yield f"There are no shots for {' or '.join(without)}, so --shots does not apply there."
+    if prompting.repeats > 1 and not manifest.settings.temperature:
+        yield "At temperature 0, --repeats mostly gets the same reply each time. Give --temperature."
+
+
+def _about_ceilings(results: Mapping[str, BenchmarkResult]) -> Iterator[str]:
+    for name, result in results.items():
+        has_tasks = benchmark_named(name).has_subsets
+        groups = {TASK_NAMES[task]: g for task, g in result.groups["task"].items()} if has_tasks else {"it": result}
+        ceilings = {label: group.ceiling for label, group in groups.items() if group.ceiling is not None}
+        if low := [f"{ceiling:.0%} on {label}" for label, ceiling in ceilings.items() if ceiling < _LOW_CEILING]:
+            remedy = "`rolleval audit` shows why" + (", and --protocol repaired mends them" if has_tasks else "")
+            yield f"Faulty rows in {name}: a perfect solver would score only {' and '.join(low)}. {remedy}."
+
+
+def _about_the_judge(results: Mapping[str, BenchmarkResult], seen: Mapping[str, list[str]]) -> Iterator[str]:
+    for status, meaning in (("judge_failed", "gave no readable verdict on"), ("missing", "has yet to judge")):
+        if count := sum(getattr(result.verdicts, status) for result in results.values() if result.verdicts):
+            example = f" For example: {excerpt(seen[status][0], 200)}" if seen.get(status) else ""
+            yield f"The judge {meaning} {counted(count, 'sample')}, which judge_score leaves out.{example}"
 
 
 def _about_replies(
     manifest: Manifest, results: Mapping[str, BenchmarkResult], seen: Mapping[str, list[str]], export: str
 ) -> Iterator[str]:
     def where(status: str, least_share: float) -> str:
-        counts = ((name, getattr(result, status), result.rows) for name, result in results.items())
+        counts = ((name, getattr(result, status), result.samples) for name, result in results.items())
         return ", ".join(
             f"{count:,} of {rows:,} in {name}" for name, count, rows in counts if count and count >= least_share * rows
         )
@@ -84,7 +129,9 @@ def _about_replies(
         )
     if shares := where("unparsed", _MANY):
         remedy = "With vLLM, --constrain limits replies to the valid answers."
-        if manifest.settings.constrain:
+        if any(rules.answer_pattern for rules in manifest.protocol.tasks.values()):
+            remedy = f"They are read by the patterns of the protocol {manifest.protocol.name}."
+        elif manifest.settings.constrain:
             remedy = "The endpoint seems to ignore --constrain."
         yield (
             f"Many replies are unparsed, as they name no single answer, and count as wrong: {shares}. "

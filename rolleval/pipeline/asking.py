@@ -7,18 +7,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from rolleval.benchmarks.base import Row
-from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.errors import StoreError
-from rolleval.inference.keys import AnswerKeys
 from rolleval.inference.local.server import local_endpoint
 from rolleval.inference.prices import price_for
 from rolleval.inference.pump import Inbox, Pump
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.checkpoints import Checkpoints
+from rolleval.pipeline.judging import questions_for
 from rolleval.pipeline.plan import Job, Plan
+from rolleval.pipeline.questions import Question
 from rolleval.pipeline.requests import api_endpoint, budget_for, guard_for, requests_of
-from rolleval.scoring.grading import grade
 from rolleval.store.answers import Answer, Shelf, new_answer_id
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
@@ -56,9 +54,8 @@ class Asker:
     """`ask` runs in one thread for each open job, which also writes that job's checkpoints."""
 
     def __init__(self, store: Store, manifest: Manifest, attempt: Attempt, pump: Pump) -> None:
-        self._store = store
         self._manifest = manifest
-        self._keys = AnswerKeys(manifest)
+        self._questions = questions_for(store, manifest)
         self._checkpoints = Checkpoints(store, manifest, attempt.stop)
         self._price = price_for(manifest, attempt.config)
         self._stop = attempt.stop
@@ -109,29 +106,30 @@ class Asker:
         for shelf, answers in by_shelf.items():
             self._save(shelf, answers)
 
-    def _submit(self, job: Job) -> tuple[Inbox, dict[str, Row]]:
-        requests = requests_of(self._store, self._manifest, self._keys, job)
+    def _submit(self, job: Job) -> tuple[Inbox, dict[str, Question]]:
+        requests = requests_of(self._questions, self._manifest, job)
         inbox = self._pump.submit([request for request, _ in requests])
         self._turn.release()
-        return inbox, {request.key: row for request, row in requests}
+        return inbox, {question.key: question for _, question in requests}
 
-    def _collect(self, job: Job, inbox: Inbox, rows: dict[str, Row]) -> int:
-        benchmark, shelf = benchmark_named(job.shard.benchmark), job.shard.shelf
+    def _collect(self, job: Job, inbox: Inbox, waiting: dict[str, Question]) -> int:
+        shelf = job.shard.shelf
         unsaved: list[Answer] = []
         is_over = False
         while not is_over:
             is_over = inbox.done.wait(_TICK_SECONDS) or self._pump.has_halted
-            arrived = [self._checkpoints.answer(inbox.arrived.popleft()) for _ in range(len(inbox.arrived))]
+            resolutions = [inbox.arrived.popleft() for _ in range(len(inbox.arrived))]
+            arrived = [self._checkpoints.answer(ended, waiting[ended.key].repeat) for ended in resolutions]
             unsaved += arrived
             is_due = unsaved and time.time() - unsaved[0].created_at / 1e6 >= CHECKPOINT_SECONDS
             if unsaved and (is_due or is_over or self._stop.is_set):
                 self._save(shelf, unsaved)
                 unsaved = []
             self._recent.extend((shelf, answer) for answer in arrived if answer.outcome == "rejected")
-            grades = [grade(benchmark, rows.pop(answer.key), answer) for answer in arrived]
+            grades = self._questions.grades(job.shard, [(waiting.pop(answer.key), answer) for answer in arrived])
             self._progress.add(arrived, grades, self._price, self._pump.retries)
             self._progress.limit = self._pump.limit
-        return job.size - len(rows)
+        return job.size - len(waiting)
 
     def _save(self, shelf: Shelf, answers: list[Answer]) -> None:
         with self._pump.saving():

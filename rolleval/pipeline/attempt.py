@@ -40,6 +40,7 @@ class Progress:
     to_ask: int = 0
     counts: Counts = field(default_factory=Counts)
     is_priced: bool = False
+    is_judging: bool = False
     limit: int | None = None
     """How many requests may be in flight just now."""
     asking_since: float = 0.0
@@ -74,6 +75,7 @@ class Attempt:
 
     config: RunConfig
     only_merges: bool = False
+    only_rescores: bool = False
     stop: Stop = field(default_factory=Stop)
     progress: Progress = field(default_factory=Progress)
     result: RunResult | None = None
@@ -83,10 +85,21 @@ class Attempt:
     """Microseconds since 1970, UTC."""
     allowance: float | None = None
     """This process's dollars, where it shares the run's `--max-cost` with others."""
+    spent_elsewhere: float = 0.0
+    """Dollars for the judge while the model is asked, and for the model while the judge is."""
+    asked_of_judge: int = 0
+
+    @property
+    def asks_the_model(self) -> bool:
+        return not (self.only_merges or self.only_rescores)
 
     @property
     def seconds(self) -> float:
         return round(time.monotonic() - self.started, 2)
 
     def unscored(self, store: Store, manifest: Manifest, stopped: str | None = None) -> RunResult:
-        return runs.unscored_result(store, manifest, stopped or self.stop.reason, self.config)
+        result = runs.unscored_result(store, manifest, stopped or self.stop.reason, self.config)
+        if not self.only_rescores:
+            return result
+        command = (result.resume_command or "").replace(" resume ", " rescore ", 1)
+        return result.model_copy(update={"resume_command": command})

@@ -17,6 +17,7 @@ from rolleval.store.manifest import canonical_json
 class Item(NamedTuple):
     shelf: Shelf
     request: Request
+    repeat: int
     sent: dict[str, Any]
     most_dollars: float
 
@@ -24,15 +25,15 @@ class Item(NamedTuple):
 @dataclass
 class InputFile:
     file: IO[bytes]
-    groups: dict[tuple[Shelf, str], Group] = field(default_factory=dict)
+    groups: dict[tuple[Shelf, str, int], Group] = field(default_factory=dict)
     requests: int = 0
     most_dollars: float = 0.0
 
     def add(self, item: Item, line: bytes) -> None:
-        name = (item.shelf, canonical_json(item.sent))
+        name = (item.shelf, canonical_json(item.sent), item.repeat)
         if name not in self.groups:
             self.groups[name] = Group(
-                family=item.shelf.family, subset=item.shelf.subset, sent=item.sent, prompt_bytes={}
+                family=item.shelf.family, subset=item.shelf.subset, sent=item.sent, repeat=item.repeat, prompt_bytes={}
             )
         self.groups[name].prompt_bytes[item.request.key] = item.request.prompt_bytes
         self.file.write(line)

@@ -20,6 +20,7 @@ from rolleval.inference.retries import Resolution, verdict_of
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.batch_files import Item, input_files
 from rolleval.pipeline.checkpoints import Checkpoints
+from rolleval.pipeline.judging import questions_for
 from rolleval.pipeline.plan import Plan
 from rolleval.pipeline.requests import api_endpoint, budget_for, guard_for, requests_of
 from rolleval.store.answers import Answer, Shelf
@@ -56,6 +57,7 @@ class Batcher:
 
     def __init__(self, store: Store, manifest: Manifest, plan: Plan, attempt: Attempt, api: BatchApi) -> None:
         self._store, self._manifest, self._attempt, self._api = store, manifest, attempt, api
+        self._questions = questions_for(store, manifest)
         self._stop = attempt.stop
         self._endpoint = api_endpoint(attempt.config)
         self._keys = AnswerKeys(manifest)
@@ -148,7 +150,7 @@ class Batcher:
         names = {key: name for name, (order, _) in under_way.items() for g in order.groups for key in g.prompt_bytes}
         has_begun = False
         for job in plan.jobs:
-            for request, _ in requests_of(self._store, self._manifest, self._keys, job):
+            for request, question in requests_of(self._questions, self._manifest, job):
                 if name := names.get(request.key):
                     if name not in self._awaited:
                         log.info("Re-attaching to batch %s.", under_way[name][1])
@@ -162,7 +164,7 @@ class Batcher:
                     return
                 has_begun = True
                 sent = self._dialect.settings_for(request.prompt_bytes, request.choices)
-                yield Item(job.shard.shelf, request, sent, most)
+                yield Item(job.shard.shelf, request, question.repeat, sent, most)
 
     def _store_results(self, order: Order, batch: Batch) -> None:
         groups = {key: group for group in order.groups for key in group.prompt_bytes}
@@ -176,7 +178,7 @@ class Batcher:
                 resolution = Resolution(key, verdict_of(outcome), group.sent, 1, 0.0, time.time_ns() // 1000, batch.id)
                 # Collected twice, after a kill, it is still one answer.
                 answer_id = hashlib.sha256(f"{batch.id} {key}".encode()).hexdigest()[:16]
-                answer = self._checkpoints.answer(resolution)._replace(answer_id=answer_id)
+                answer = self._checkpoints.answer(resolution, group.repeat)._replace(answer_id=answer_id)
                 unsaved[self._keys.shelf(group.family, group.subset)].append(answer)
                 # The errors are small, and wait for the guard's word on them.
                 if answer.outcome == "reply":

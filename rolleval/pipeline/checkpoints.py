@@ -28,7 +28,7 @@ class Checkpoints:
         self._has_epoch = False
         self._has_warned = False
 
-    def answer(self, resolution: Resolution) -> Answer:
+    def answer(self, resolution: Resolution, repeat: int) -> Answer:
         outcome, completion, error = resolution.verdict
         sent = self._last_sent
         if sent[0] != resolution.sent:
@@ -42,7 +42,7 @@ class Checkpoints:
             kind=self._manifest.kind,
             settings=self._settings,
             sent=sent[1],
-            repeat=0,
+            repeat=repeat,
             epoch=self._manifest.epoch,
             run_id=self._manifest.run_id,
             created_at=resolution.finished_at,

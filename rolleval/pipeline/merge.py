@@ -3,15 +3,15 @@
 from datetime import UTC, datetime
 
 from rolleval.benchmarks.catalog import benchmark_named
-from rolleval.inference.prices import price_for
+from rolleval.inference.prices import price_for, price_of
 from rolleval.pipeline.advice import warnings_for
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.bill import usage_of
 from rolleval.pipeline.looks import next_look
 from rolleval.pipeline.plan import Plan
 from rolleval.pipeline.samples import Findings
-from rolleval.results import BenchmarkResult, RunResult, Sample
-from rolleval.scoring.tally import summarise
+from rolleval.results import BenchmarkResult, JudgeResult, RunResult, Sample
+from rolleval.scoring.summary import Wanted, summarise
 from rolleval.store import runs
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
@@ -23,8 +23,15 @@ def summaries(manifest: Manifest, findings: list[Findings]) -> dict[str, Benchma
         sample = None
         if manifest.sampling and selected.sampled != selected.population:
             sample = Sample(population=selected.population, **manifest.sampling.model_dump())
-        tallies = (found.tallies[selected.name] for found in findings if selected.name in found.tallies)
-        results[selected.name] = summarise(benchmark_named(selected.name), tallies, sample)
+        benchmark = benchmark_named(selected.name)
+        wanted = Wanted(
+            sample=sample,
+            is_rotated=manifest.prompting.rotate,
+            is_judged=bool(manifest.marking.judge and benchmark.judge_scale),
+            aggregation=manifest.protocol.aggregation,
+        )
+        tallies = [found.tallies[selected.name] for found in findings if selected.name in found.tallies]
+        results[selected.name] = summarise(benchmark, tallies, wanted)
     return results
 
 
@@ -39,12 +46,23 @@ def merge(
     complete = not any(benchmark.failed for benchmark in benchmarks.values())
     if manifest.sampling and next_look(manifest, benchmarks, manifest.sampling.precision):
         complete = False
+    # Only `resume` asks the model.
+    needs_resume = attempt.only_rescores and not complete
+    command = (
+        runs.resume_command(store, manifest.run_id)
+        if needs_resume
+        else attempt.unscored(store, manifest).resume_command
+    )
+    complete = complete and not any(b.verdicts and b.verdicts.missing for b in benchmarks.values())
     oldest, newest = (
         (datetime.fromtimestamp(at / 1e6, UTC) for at in plan.reply_times) if plan.reply_times else (None, None)
     )
     result = RunResult(
         run_id=manifest.run_id,
         model=manifest.model.name,
+        protocol=manifest.protocol_name,
+        prompting=manifest.prompting,
+        judge=_judge_result(manifest, findings, attempt),
         complete=complete,
         benchmarks=benchmarks,
         constrained=manifest.settings.constrain,
@@ -52,7 +70,7 @@ def merge(
         reused=plan.reused.total(),
         reused_oldest=oldest,
         reused_newest=newest,
-        asked=attempt.progress.counts.asked,
+        asked=attempt.progress.counts.asked - attempt.asked_of_judge,
         retries=attempt.progress.counts.retries,
         seconds=attempt.seconds,
         usage=usage_of(bills, price),
@@ -62,10 +80,25 @@ def merge(
         system_fingerprints=seen.get("system_fingerprint", []),
         warnings=warnings_for(store, manifest, benchmarks, seen),
         stopped=None if complete else attempt.stop.reason,
-        resume_command=None if complete else attempt.unscored(store, manifest).resume_command,
+        resume_command=None if complete else command,
         store=store.uri,
         scoring_id=scoring_id,
         finished_at=datetime.now(UTC),
     )
-    runs.save_result(store, scoring_id, result)
+    runs.save_result(store, manifest, scoring_id, result)
     return result
+
+
+def _judge_result(manifest: Manifest, findings: list[Findings], attempt: Attempt) -> JudgeResult | None:
+    if not (judge := manifest.marking.judge):
+        return None
+    price = price_of(judge.model.name, None, attempt.config.judge_price) or judge.price
+    bills = [found.judges_bill for found in findings]
+    return JudgeResult(
+        model=judge.model.name,
+        has_own_prompt=judge.prompt is not None,
+        asked=attempt.asked_of_judge,
+        usage=usage_of(bills, price),
+        billed=usage_of(bills, price, only_own=True),
+        price=price,
+    )

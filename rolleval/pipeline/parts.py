@@ -44,7 +44,10 @@ def command_digest(draft: Manifest, asked_for: RunConfig) -> str:
             draft.kind,
             draft.settings.as_request(),
             [[b.name, b.split, [[s.name, s.revision, s.selected] for s in b.subsets]] for b in draft.benchmarks],
-            *([draft.sampling.model_dump()] if draft.sampling else []),
+            [b.shots and b.shots.revision for b in draft.benchmarks],
+            draft.model_dump(mode="json", include={"sampling", "protocol", "prompting"}),
+            asked_for.model_dump(include={"judge_model", "judge_api_url", "judge_scale", "judge_max_tokens"}),
+            draft.marking.judge and draft.marking.judge.prompt,
         ],
         32,
     )
@@ -117,7 +120,7 @@ def _missing_rows(plan: Plan, manifest: Manifest, part_count: int | None) -> lis
         by_subset[job.shard.benchmark, job.shard.subset].append(job)
     missing = []
     for (benchmark, subset), jobs in by_subset.items():
-        places = [job.shard.first_row + job.shard.places[row] for job in jobs for row in job.missing_rows()]
+        places = sorted({job.shard.first_row + job.shard.places[row] for job in jobs for row in job.missing_rows()})
         streaks = ([place for _, place in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0]))
         owners = {
             part_of_row(job.shard.run_row + row, run_rows, part_count)

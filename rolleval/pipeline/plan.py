@@ -1,6 +1,7 @@
 """Find the keys that the store lacks. Resuming, a higher limit and a new snapshot are all this one step."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,10 +10,11 @@ from numpy.typing import NDArray
 from rolleval.benchmarks.base import prompt_bytes
 from rolleval.benchmarks.sources.pinning import PART_ROWS
 from rolleval.inference.guard import RECENT_ROWS
-from rolleval.inference.keys import AnswerKeys
 from rolleval.inference.prices import price_for
 from rolleval.pipeline.attempt import Attempt
-from rolleval.pipeline.shards import Question, Shard, load_questions, shards_by_shelf
+from rolleval.pipeline.judging import questions_for
+from rolleval.pipeline.questions import Question
+from rolleval.pipeline.shards import Shard, shards_by_shelf
 from rolleval.results import Price
 from rolleval.store.answer_index import AnswerIndex
 from rolleval.store.answers import Keys, Shelf, State, key_array, write_answers
@@ -22,7 +24,7 @@ from rolleval.store.manifest import Manifest
 
 @dataclass(frozen=True)
 class Job:
-    """The rows of one shard that are to be asked. Bit `n` of a mask stands for the shard's row `n`."""
+    """The rows of one shard that are to be asked. Bit `n` of a mask is for the question at place `n`."""
 
     shard: Shard
     missing: int
@@ -34,7 +36,7 @@ class Job:
         return self.missing.bit_count()
 
     def missing_rows(self) -> list[int]:
-        return [row for row in range(self.shard.rows) if self.missing >> row & 1]
+        return [row for row in range(self.missing.bit_length()) if self.missing >> row & 1]
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Plan:
     """Among the rows to ask."""
     reply_times: tuple[int, int] | None = None
     """Of the oldest and the newest reused answer, in microseconds since 1970."""
+    shared_keys: set[str] = field(default_factory=set)
+    """Those that several rows have."""
     paid: dict[int, float] = field(default_factory=dict)
     """With `--max-cost`: what this run's stored answers cost, by the row's place in the run."""
 
@@ -68,6 +72,7 @@ class Plan:
 @dataclass
 class _Survey:
     shard: Shard
+    places: NDArray[np.int16]
     keys: Keys
     states: NDArray[np.int8]
     missing: NDArray[np.bool_]
@@ -77,26 +82,29 @@ class _Survey:
 
 
 def make_plan(store: Store, manifest: Manifest, attempt: Attempt, *, read_only: bool = False) -> Plan:
-    """Holds 23 bytes a row for the whole run, and the rows themselves a shard at a time."""
+    """Holds 25 bytes a row for the whole run, and the rows themselves a shard at a time."""
     plan, surveys, times = Plan(), [], []
-    answer_keys = AnswerKeys(manifest)
+    source = questions_for(store, manifest)
     price = None if attempt.config.max_cost is None else price_for(manifest, attempt.config)
     for shelf, shards in shards_by_shelf(manifest).items():
         index = AnswerIndex(store, shelf, manifest.run_id, read_only=read_only)
         for shard in shards:
             if attempt.stop.is_set:
                 return plan
-            questions = load_questions(store, shard, answer_keys)
+            if not (questions := source.load(shard)):
+                continue
+            places = np.array([question.place for question in questions], np.int16)
             keys = key_array(question.key for question in questions)
             found = index.find(keys)
             states, is_new = found["state"].copy(), found["is_own"] & (found["time"] >= attempt.began_at)
             sizes = np.array([prompt_bytes(question.messages) for question in questions], np.int32)
-            surveys.append(_Survey(shard, keys, states, states < State.REJECTED, is_new, sizes))
+            surveys.append(_Survey(shard, places, keys, states, states < State.REJECTED, is_new, sizes))
             if len(replied_at := found["time"][(states == State.REPLIED) & ~is_new]):
                 times += [int(replied_at.min()), int(replied_at.max())]
             if price:
-                plan.paid |= _paid(shard, questions, found, set(index.first_uses(keys)), price)
-    plan.copies = _ask_repeats_once(surveys)
+                for place, dollars in _paid(questions, found, set(index.first_uses(keys)), price):
+                    plan.paid[shard.run_row + place] = plan.paid.get(shard.run_row + place, 0) + dollars
+    plan.copies, plan.shared_keys = _ask_repeats_once(surveys)
     plan.jobs = _shortest_first([_job(survey) for survey in surveys if survey.missing.any()])
     plan.reply_times = (min(times), max(times)) if times else None
     for survey in surveys:
@@ -109,32 +117,30 @@ def make_plan(store: Store, manifest: Manifest, attempt: Attempt, *, read_only: 
 
 
 def _paid(
-    shard: Shard, questions: list[Question], found: NDArray[np.void], uncounted: set[str], price: Price
-) -> dict[int, float]:
-    paid = {}
+    questions: list[Question], found: NDArray[np.void], uncounted: set[str], price: Price
+) -> Iterator[tuple[int, float]]:
+    usage = found[["prompt_tokens", "cached_tokens", "completion_tokens", "is_batched"]]
     for row in np.flatnonzero(found["is_own"] & ~found["is_copy"]).tolist():
         if questions[row].key in uncounted:
             uncounted.remove(questions[row].key)
-            *tokens, is_batched = found[["prompt_tokens", "cached_tokens", "completion_tokens", "is_batched"]][
-                row
-            ].item()
-            paid[shard.run_row + row] = price.of(*tokens, is_batched=is_batched)
-    return paid
+            *tokens, is_batched = usage[row].item()
+            yield questions[row].place, price.of(*tokens, is_batched=is_batched)
 
 
 def still_missing(store: Store, manifest: Manifest, job: Job) -> Job:
-    keys = key_array(question.key for question in load_questions(store, job.shard, AnswerKeys(manifest)))
-    states = AnswerIndex(store, job.shard.shelf, manifest.run_id).states(keys)
-    return replace(job, missing=job.missing & _mask(states < State.REJECTED))
+    questions = questions_for(store, manifest).load(job.shard)
+    states = AnswerIndex(store, job.shard.shelf, manifest.run_id).states(key_array(q.key for q in questions))
+    places = (question.place for question, state in zip(questions, states, strict=True) if state < State.REJECTED)
+    return replace(job, missing=job.missing & _mask(places))
 
 
-def _mask(flags: NDArray[np.bool_]) -> int:
-    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+def _mask(places: Iterable[int]) -> int:
+    return sum(1 << place for place in places)
 
 
-def _ask_repeats_once(surveys: list[_Survey]) -> list[Copy]:
+def _ask_repeats_once(surveys: list[_Survey]) -> tuple[list[Copy], set[str]]:
     # Sorting the keys' first halves finds the candidates without a Python object for each row.
-    halves = np.concatenate([survey.keys.view(np.uint64)[::2] for survey in surveys])
+    halves = np.concatenate([np.empty(0, np.uint64), *(survey.keys.view(np.uint64)[::2] for survey in surveys)])
     halves.sort()
     repeated = np.unique(halves[1:][halves[1:] == halves[:-1]])
     places = [(survey, np.flatnonzero(np.isin(survey.keys.view(np.uint64)[::2], repeated))) for survey in surveys]
@@ -154,12 +160,14 @@ def _ask_repeats_once(surveys: list[_Survey]) -> list[Copy]:
             home, survey.states[row] = homes[key]
             if home != shelf:
                 copies[home, shelf].add(key)
-    return [Copy(source, target, b"".join(sorted(keys))) for (source, target), keys in copies.items()]
+    listed = [Copy(source, target, b"".join(sorted(keys))) for (source, target), keys in copies.items()]
+    return listed, {key.hex() for key in homes}
 
 
 def _job(survey: _Survey) -> Job:
     size = int(survey.prompt_bytes[survey.missing].sum())
-    return Job(survey.shard, _mask(survey.missing), _mask(survey.states == State.REJECTED_EARLIER), size)
+    rejected = survey.places[survey.states == State.REJECTED_EARLIER]
+    return Job(survey.shard, _mask(survey.places[survey.missing].tolist()), _mask(rejected.tolist()), size)
 
 
 def _shortest_first(jobs: list[Job]) -> list[Job]:

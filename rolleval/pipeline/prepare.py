@@ -10,21 +10,21 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from typing import Any
 
-from pydantic import SecretStr
-
 from rolleval.benchmarks.catalog import benchmark_named
-from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, resolve
+from rolleval.benchmarks.protocols import protocol_named, under_protocol
+from rolleval.benchmarks.sources.resolve import chosen_benchmarks
 from rolleval.config import RunConfig, validated
 from rolleval.errors import InputError, install_hint
 from rolleval.inference.identity import check_identity, identify
 from rolleval.inference.local.backends import choose_backend
 from rolleval.inference.prices import price_for, price_of
-from rolleval.pipeline.looks import largest_sample
+from rolleval.pipeline.judge_setup import config_for_judge, draft_judge, without_judges_flags
 from rolleval.pipeline.parts import share_of_limits
-from rolleval.results import Price
+from rolleval.pipeline.selection import check_before_pinning, select
+from rolleval.results import Price, Prompting
 from rolleval.store import epochs, runs
 from rolleval.store.files import Store, absolute_location, open_store, unique_name
-from rolleval.store.manifest import Manifest, Sampling, SelectedBenchmark, SelectedSubset, Settings
+from rolleval.store.manifest import Judge, Manifest, Marking, Sampling, Settings
 
 _PACKAGES = ("rolleval", "prefect", "openai", "pyarrow")
 _LOCAL_PACKAGES = ("transformers", "torch")
@@ -32,19 +32,21 @@ _LOCAL_PACKAGES = ("transformers", "torch")
 
 def draft_run(config: RunConfig, *, will_ask: bool = True) -> tuple[Store, Manifest]:
     """Pins the rows, but records no run: a dry run ends here."""
-    chosen_benchmarks(config)
+    protocol = protocol_named(config.protocol)
+    config = under_protocol(config, protocol)
+    check_before_pinning(config, protocol)
     if will_ask:
         _check_attempt(config)
     if config.constrain and "structured_outputs" in config.extra_body:
         raise InputError("--constrain sets structured_outputs, so --extra-body must not")
+    judge = draft_judge(config, chosen_benchmarks(config), will_ask=will_ask)
     config = config if config.api_url or not will_ask else choose_backend(config)
-    model = identify(config)
+    model = identify(without_judges_flags(config))
     price = price_of(config.model, config.api_url, config.price)
-    _check_budget(config, price)
+    check_budget(config, price, judge)
+    check_judges_key(judge, config)
     store = open_store(config.store, create=True)
-    benchmarks = [_select(pinned, config.limit) for pinned in resolve(store, config)]
-    if config.precision:
-        benchmarks = [largest_sample(store, benchmark, config.precision) for benchmark in benchmarks]
+    benchmarks = select(store, config, protocol)
     locations = {"store": store.uri, "data": {name: absolute_location(path) for name, path in config.data.items()}}
     return store, Manifest(
         run_id=unique_name(),
@@ -54,6 +56,9 @@ def draft_run(config: RunConfig, *, will_ask: bool = True) -> tuple[Store, Manif
         kind="completion" if config.completions else "chat",
         settings=Settings(**config.model_dump(include=set(Settings.model_fields))),
         epoch=epochs.current_epoch(store, model.folder) + config.fresh,
+        protocol=protocol,
+        prompting=Prompting(**config.model_dump(include=set(Prompting.model_fields))),
+        marking=Marking(judge=judge),
         benchmarks=benchmarks,
         sampling=Sampling(precision=config.precision, seed=config.seed) if config.precision else None,
         price=price,
@@ -68,14 +73,13 @@ def record_run(store: Store, manifest: Manifest) -> None:
 
 def config_to_resume(manifest: Manifest, changes: Mapping[str, Any]) -> RunConfig:
     """`changes` may hold only what cannot alter an answer."""
-    for selected in manifest.benchmarks:
-        if benchmark_named(selected.name).version != selected.version:
-            raise InputError(f"{selected.name} has been redefined since run {manifest.run_id}. Start a new run.")
+    check_definitions(manifest)
     config = validated(RunConfig, {**manifest.config, **changes})
     if config.api_url != manifest.config["api_url"] and (manifest.model.weights or not config.model_id):
         raise InputError("--api-url can change on resuming only for an API run that was started with --model-id")
     check_identity(config, manifest)
-    _check_budget(config, price_for(manifest, config))
+    check_budget(config, price_for(manifest, config), manifest.marking.judge)
+    check_judges_key(manifest.marking.judge, config)
     _check_attempt(config)
     return config
 
@@ -94,33 +98,39 @@ def _check_attempt(config: RunConfig) -> None:
         raise InputError("--batch leaves the work to the provider, so it takes neither --part nor --ray")
 
 
-def _check_budget(config: RunConfig, price: Price | None) -> None:
-    if config.max_cost is not None and price is None:
+def check_definitions(manifest: Manifest) -> None:
+    for selected in manifest.benchmarks:
+        benchmark = benchmark_named(selected.name)
+        if benchmark.family != selected.family:
+            raise InputError(f"run {manifest.run_id} uses a benchmark {selected.name} that is not installed here")
+        if benchmark.version != selected.version:
+            raise InputError(f"{selected.name} has been redefined since run {manifest.run_id}. Start a new run.")
+
+
+def check_budget(config: RunConfig, price: Price | None, judge: Judge | None, *, only_judge: bool = False) -> None:
+    """Beside a priced judge a local model is free, and the other way round."""
+    if config.max_cost is None:
+        return
+    is_judge_priced = judge is not None and bool(judge.price or config.judge_price)
+    if not (only_judge or price or (is_judge_priced and not config.api_url)):
         raise InputError(f"--max-cost needs a price, and that of {config.model} is unknown. Give --price IN,OUT.")
+    if judge and judge.config["api_url"] and not is_judge_priced:
+        raise InputError(f"--max-cost needs the price of the judge {judge.model.name}. Give --judge-price IN,OUT.")
+
+
+def check_judges_key(judge: Judge | None, config: RunConfig) -> None:
+    if judge:
+        api_key_of(config_for_judge(judge, config))
 
 
 def api_key_of(config: RunConfig) -> str | None:
     if not config.api_url:
         return None
-    key = (config.api_key or SecretStr(os.environ.get("OPENAI_API_KEY", ""))).get_secret_value().strip()
+    stated = config.api_key
+    key = (os.environ.get("OPENAI_API_KEY", "") if stated is None else stated.get_secret_value()).strip()
     if not re.fullmatch(r"[ -~]*", key):
-        raise InputError("the API key (--api-key or OPENAI_API_KEY) holds a line break or a non-ASCII character")
+        raise InputError("an API key (as in --api-key or OPENAI_API_KEY) holds a line break or a non-ASCII character")
     return key or None
-
-
-def _select(pinned: PinnedBenchmark, limit: float | None) -> SelectedBenchmark:
-    def selected(rows: int) -> int:
-        if limit is None:
-            return rows
-        return min(rows, int(limit)) if limit >= 1 else max(1, int(rows * limit))
-
-    return SelectedBenchmark(
-        name=pinned.benchmark.name,
-        version=pinned.benchmark.version,
-        family=pinned.benchmark.family,
-        split=pinned.split,
-        subsets=[SelectedSubset(**subset.model_dump(), selected=selected(subset.rows)) for subset in pinned.subsets],
-    )
 
 
 def _versions(packages: tuple[str, ...]) -> dict[str, str]:

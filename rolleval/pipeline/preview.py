@@ -1,11 +1,14 @@
 """`--dry-run`: what a run would ask, without asking it."""
 
+from dataclasses import replace
+
+from rolleval.benchmarks.base import Message
 from rolleval.benchmarks.catalog import benchmark_named
-from rolleval.benchmarks.stored_rows import load_rows
 from rolleval.config import RunConfig
-from rolleval.pipeline.advice import reuse_notice
+from rolleval.pipeline.advice import about_the_protocol, reuse_notice
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.plan import make_plan
+from rolleval.pipeline.questions import Questions
 from rolleval.pipeline.shards import shards_by_shelf
 from rolleval.results import BenchmarkPreview, Preview
 from rolleval.store.files import Store
@@ -19,10 +22,11 @@ def preview(store: Store, manifest: Manifest) -> Preview:
     config, price = RunConfig.model_validate(manifest.config), manifest.price
     plan = make_plan(store, manifest, Attempt(config), read_only=True)
     prompts: dict[str, str] = {}
+    questions = Questions(store, manifest)
     for shard in (shards[0] for shards in shards_by_shelf(manifest).values()):
         benchmark = benchmark_named(shard.benchmark)
         if (kind := benchmark.prompt_kind(shard.subset)) not in prompts:
-            prompts[kind] = benchmark.prompt(shard.subset, load_rows(store, shard.path, shard.places[:1])[0][0])
+            prompts[kind] = _shown(questions.load(replace(shard, places=shard.places[:1]))[0].messages)
     benchmarks = {}
     for selected in manifest.benchmarks:
         jobs = [job for job in plan.jobs if job.shard.benchmark == selected.name]
@@ -42,11 +46,21 @@ def preview(store: Store, manifest: Manifest) -> Preview:
     warnings = [warning for b in manifest.benchmarks for subset in b.subsets for warning in subset.warnings]
     if manifest.sampling:
         warnings.append("These are the most rows that --precision can need. A score far from 50% needs fewer.")
+    if manifest.marking.judge:
+        warnings.append("The judge comes on top: a request for each reply to a row with a key, holding its prompt.")
+    warnings += about_the_protocol(manifest)
     notice = reuse_notice(manifest, plan)
     return Preview(
         model=manifest.model.name,
+        protocol=manifest.protocol_name,
         price=price,
         benchmarks=benchmarks,
         prompts=prompts,
         warnings=[*warnings, notice] if notice else warnings,
     )
+
+
+def _shown(messages: list[Message]) -> str:
+    if len(messages) == 1:
+        return messages[0]["content"]
+    return "\n\n".join(f"[{message['role']}]\n{message['content']}" for message in messages)

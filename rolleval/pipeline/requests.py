@@ -1,19 +1,17 @@
 """What asking takes, whether row by row or in batches."""
 
-from rolleval.benchmarks.base import Row, prompt_bytes
+from rolleval.benchmarks.base import prompt_bytes
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.config import RunConfig
 from rolleval.inference.budget import Budget
 from rolleval.inference.endpoint import API_TIMEOUT_SECONDS, Endpoint
 from rolleval.inference.guard import Guard
-from rolleval.inference.keys import AnswerKeys
 from rolleval.inference.prices import price_for
 from rolleval.inference.retries import Request
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.plan import Job, Plan
 from rolleval.pipeline.prepare import api_key_of
-from rolleval.pipeline.shards import load_questions
-from rolleval.store.files import Store
+from rolleval.pipeline.questions import Question, Questions
 from rolleval.store.manifest import Manifest
 
 
@@ -33,7 +31,14 @@ def api_endpoint(config: RunConfig) -> Endpoint:
 
 def guard_for(endpoint: Endpoint, plan: Plan, attempt: Attempt) -> Guard:
     reused = plan.reused.total()
-    return Guard(endpoint, attempt.stop, reused=reused, reused_bytes=plan.reused_prompt_bytes, to_ask=plan.to_ask)
+    return Guard(
+        endpoint,
+        attempt.stop,
+        reused=reused,
+        reused_bytes=plan.reused_prompt_bytes,
+        to_ask=plan.to_ask,
+        is_judge=attempt.progress.is_judging,
+    )
 
 
 def budget_for(manifest: Manifest, plan: Plan, attempt: Attempt) -> Budget | None:
@@ -41,16 +46,15 @@ def budget_for(manifest: Manifest, plan: Plan, attempt: Attempt) -> Budget | Non
     if cap is None or price is None:
         return None
     left = cap - sum(plan.paid.values()) if attempt.allowance is None else attempt.allowance
-    return Budget(cap, left, price, manifest.settings.max_tokens, attempt.stop)
+    return Budget(cap, left - attempt.spent_elsewhere, price, manifest.settings.max_tokens, attempt.stop)
 
 
-def requests_of(store: Store, manifest: Manifest, keys: AnswerKeys, job: Job) -> list[tuple[Request, Row]]:
-    benchmark, questions = benchmark_named(job.shard.benchmark), load_questions(store, job.shard, keys)
-    requests = []
-    for place in job.missing_rows():
-        row, _, messages, key = questions[place]
-        choices = benchmark.valid_replies(row.letters) if manifest.settings.constrain else ()
-        was_rejected = bool(job.rejected_earlier >> place & 1)
-        requests.append((Request(key, messages, prompt_bytes(messages), choices, was_rejected), row))
+def requests_of(source: Questions, manifest: Manifest, job: Job) -> list[tuple[Request, Question]]:
+    benchmark, requests = benchmark_named(job.shard.benchmark), []
+    for question in source.load(job.shard):
+        if job.missing >> question.place & 1:
+            choices = benchmark.valid_replies(question.row.letters) if manifest.settings.constrain else ()
+            was_rejected, size = bool(job.rejected_earlier >> question.place & 1), prompt_bytes(question.messages)
+            requests.append((Request(question.key, question.messages, size, choices, was_rejected), question))
     # In this order, prompts that start alike follow one another and hit the server's prefix cache.
     return sorted(requests, key=lambda entry: [message["content"] for message in entry[0].messages])

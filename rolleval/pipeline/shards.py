@@ -3,19 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import count, product
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolleval.benchmarks.base import Message, Row
-from rolleval.benchmarks.catalog import benchmark_named
-from rolleval.benchmarks.stored_rows import load_rows
 from rolleval.inference.keys import AnswerKeys
 from rolleval.scoring.sampling import draw
 from rolleval.store.answers import Shelf
 from rolleval.store.datasets import rows_path
-from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, SelectedBenchmark
 
 
@@ -33,6 +29,9 @@ class Shard:
     """The place of its first row in the whole run."""
     places: Sequence[int]
     """Of the run's rows in the part."""
+    repeat: int = 0
+    rotation: int = 0
+    """A part has a shard for each repeat and rotation, and they follow one another."""
 
     @property
     def rows(self) -> int:
@@ -41,21 +40,15 @@ class Shard:
     @property
     def title(self) -> str:
         name = self.benchmark if self.benchmark.endswith(self.subset) else f"{self.benchmark} {self.subset}"
-        return f"{name} rows {self.first_row + self.places[0]}-{self.first_row + self.places[-1]}"
-
-
-class Question(NamedTuple):
-    row: Row
-    row_hash: str
-    messages: list[Message]
-    key: str
+        variant = f" repeat {self.repeat}" * bool(self.repeat) + f" rotation {self.rotation}" * bool(self.rotation)
+        return f"{name} rows {self.first_row + self.places[0]}-{self.first_row + self.places[-1]}{variant}"
 
 
 def shards_by_shelf(manifest: Manifest) -> dict[Shelf, list[Shard]]:
     """A shelf has shards of two benchmarks where a run takes the compact set and the full one."""
     keys = AnswerKeys(manifest)
     shelves: dict[Shelf, list[Shard]] = defaultdict(list)
-    number = run_row = 0
+    numbers, run_row = count(), 0
     for benchmark in manifest.benchmarks:
         drawn = _drawn(manifest, benchmark)
         for subset in benchmark.subsets:
@@ -68,10 +61,10 @@ def shards_by_shelf(manifest: Manifest) -> dict[Shelf, list[Shard]]:
                     places = tuple((drawn[subset.name][start:end] - first_row).tolist())
                 if places:
                     path = rows_path(benchmark.name, subset.revision, subset.name, part)
-                    shard = Shard(number, benchmark.name, subset.name, shelf, path, first_row, run_row, places)
-                    shelves[shelf].append(shard)
+                    where = (benchmark.name, subset.name, shelf, path, first_row, run_row, places)
+                    variants = product(range(manifest.prompting.repeats), range(benchmark.rotations))
+                    shelves[shelf] += [Shard(next(numbers), *where, *variant) for variant in variants]
                     run_row += len(places)
-                    number += 1
                 first_row += part_rows
     return dict(shelves)
 
@@ -81,12 +74,3 @@ def _drawn(manifest: Manifest, benchmark: SelectedBenchmark) -> dict[str, NDArra
         return None
     sizes = {subset.name: subset.selected for subset in benchmark.subsets}
     return draw(sizes, benchmark.sampled or 0, manifest.sampling.seed)
-
-
-def load_questions(store: Store, shard: Shard, keys: AnswerKeys) -> list[Question]:
-    benchmark = benchmark_named(shard.benchmark)
-    questions = []
-    for row, row_hash in load_rows(store, shard.path, shard.places):
-        messages = benchmark.messages(shard.subset, row)
-        questions.append(Question(row, row_hash, messages, keys.of(messages)))
-    return questions

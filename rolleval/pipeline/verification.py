@@ -2,18 +2,18 @@
 
 import re
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
+from statistics import fmean
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rolleval.benchmarks.stored_rows import load_rows, stored
+from rolleval.benchmarks.stored_rows import WHOLE_PART, load_rows, stored
 from rolleval.errors import DamagedFileError, InputError, MissingFileError
 from rolleval.results import STATUSES, PartResult, Problem, Record, RunResult, Verification
 from rolleval.store import batches, datasets, parquet
@@ -21,7 +21,7 @@ from rolleval.store.answer_parts import check_types
 from rolleval.store.answers import Answer, key_array
 from rolleval.store.epochs import EpochRecord
 from rolleval.store.files import Store
-from rolleval.store.manifest import Manifest, PinnedSubset
+from rolleval.store.manifest import Manifest, Marking, PinnedSubset
 
 T = TypeVar("T")
 
@@ -32,6 +32,7 @@ _RECORDS: dict[str, type[Record]] = {
     r"runs/[^/]+/manifest\.json|claims/.+": Manifest,
     r"runs/[^/]+/parts/.+": PartResult,
     r"runs/[^/]+/scores/[^/]+/metrics\.json": RunResult,
+    r"runs/[^/]+/scores/[^/]+/marking\.json": Marking,
     r"batches/.+\.order\.json": batches.Order,
     r"batches/.+\.(created|collected)\.json": batches.Receipt,
 }
@@ -89,7 +90,12 @@ class _Check:
                 # Without its pin, the source is read again.
                 self._note(path, lack, is_damaged=True)
             elif isinstance(record, Manifest) and path.startswith("runs/"):
-                lacks = (self._lacking_rows(b.name, subset) for b in record.benchmarks for subset in b.subsets)
+                lacks = (
+                    self._lacking_rows(b.name, subset)
+                    for b in record.benchmarks
+                    for subset in (*b.subsets, b.shots)
+                    if subset
+                )
                 if lack := next(filter(None, lacks), None):
                     self._note(path, f"{lack}; `rolleval fetch` or a run with the same --data brings it back")
             elif isinstance(record, RunResult):
@@ -112,7 +118,7 @@ class _Check:
         self.problems.append(Problem(path=path, problem=problem, set_aside=is_moved))
 
     def _count_rows(self, path: str) -> int:
-        rows = load_rows(self._store, path, range(1 << 30))
+        rows = load_rows(self._store, path, WHOLE_PART)
         if any(stored(row).row_hash != row_hash for row, row_hash in rows):
             raise ValueError("a row does not match its hash")
         return len(rows)
@@ -146,18 +152,20 @@ class _Check:
     def _check_scoring(self, metrics_path: str, result: RunResult) -> None:
         counts: Counter[tuple[str, str]] = Counter()
         lost = 0
+        marks: dict[str, dict[tuple[str, int], list[float]]] = defaultdict(lambda: defaultdict(list))
         for path in self._parts_under(metrics_path.removesuffix("metrics.json")):
             if not (table := self._read(path, lambda path: parquet.read_part(self._store, path))):
                 continue
             name = table["benchmark"][0].as_py()
             counts.update((name, status) for status in table["status"].to_pylist())
-            counts[name, "right"] += pc.sum(table["acc"]).as_py() or 0
+            for subset, place, mark in zip(*table.select(["subset", "place", "acc"]).to_pydict().values(), strict=True):
+                marks[name][subset, place].append(mark or 0.0)
             used = np.array(table["answer_id"].drop_null().to_pylist(), "S16")
             lost += int((self._answer_ids.searchsorted(used) == self._answer_ids.searchsorted(used, "right")).sum())
         for name, figures in result.benchmarks.items():
             right = figures.scored * acc.value if (acc := figures.metrics["acc"]) else 0
             is_same = all(counts[name, status] == getattr(figures, status) for status in STATUSES)
-            if not is_same or abs(counts[name, "right"] - right) > 1e-3:
+            if not is_same or abs(sum(map(fmean, marks[name].values())) - right) > 1e-3:
                 # Without its metrics the scoring does not count, and a resume scores the run again.
                 self._note(metrics_path, f"its figures for {name} are not those of its samples", is_damaged=True)
                 return

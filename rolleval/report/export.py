@@ -3,28 +3,17 @@
 import codecs
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rolleval.errors import InputError
-from rolleval.results import RunResult
-from rolleval.store import parquet, runs, schemas
-from rolleval.store.files import Store
+from rolleval.store import schemas
 from rolleval.text import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
-
-
-def sample_tables(store: Store, result: RunResult) -> Iterator[pa.Table]:
-    if not result.scoring_id:
-        raise InputError(f"run {result.run_id} has no scores to export yet. To finish it: {result.resume_command}")
-    folder = runs.scores_folder(result.run_id, result.scoring_id)
-    names = [name for name in store.list(folder) if name.endswith(".parquet")]
-    return (parquet.read_part(store, f"{folder}/{name}") for name in names)
 
 
 def write_jsonl(tables: Iterator[pa.Table], sink: BinaryIO) -> None:
@@ -38,16 +27,21 @@ def write_jsonl(tables: Iterator[pa.Table], sink: BinaryIO) -> None:
 
 
 def write_csv(tables: Iterator[pa.Table], sink: BinaryIO) -> None:
-    def write(rows: Any) -> None:
+    write = csv_writer(sink, schemas.SAMPLES.names)
+    for table in tables:
+        write(map(sample.get, schemas.SAMPLES.names) for sample in table.to_pylist())
+
+
+def csv_writer(sink: BinaryIO, header: Iterable[str]) -> Callable[[Iterable[Iterable[Any]]], None]:
+    def write(rows: Iterable[Iterable[Any]]) -> None:
         text = io.StringIO()
-        csv.writer(text).writerows(rows)
+        csv.writer(text).writerows(map(_as_cell, row) for row in rows)
         sink.write(text.getvalue().encode())
 
     # Without the mark, Excel reads Cyrillic in the system's legacy encoding.
     sink.write(codecs.BOM_UTF8)
-    write([schemas.SAMPLES.names])
-    for table in tables:
-        write([_as_cell(sample.get(name)) for name in schemas.SAMPLES.names] for sample in table.to_pylist())
+    write([header])
+    return write
 
 
 def write_parquet(tables: Iterator[pa.Table], sink: BinaryIO) -> None:

@@ -46,6 +46,7 @@ class Meter:
         since, asked_then = self._readings[0]
         rate = (counts.asked - asked_then) / max(now - since, 1e-3)
         figures = [
+            "with the judge:" if progress.is_judging else "",
             f"{counts.asked:,}/{progress.to_ask:,}",
             f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 2}f} rows/s",
             f"{_clock((progress.to_ask - counts.asked) / rate) if rate else '?'} left",
@@ -94,7 +95,7 @@ class _Lines:
 
     def show(self, progress: Progress) -> None:
         now = time.monotonic()
-        if progress.to_ask and not self._has_ended:
+        if progress.phase == "asking" or (progress.to_ask and not self._has_ended):
             figures = self._meter.describe(progress, now)
             self._has_ended = progress.phase != "asking"
             if now >= self._due or self._has_ended:

@@ -9,10 +9,10 @@ from typing import Any
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.mera import Mera
 from rolleval.errors import InputError
-from rolleval.report.export import sample_tables
 from rolleval.results import RunResult
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
+from rolleval.store.samples import sample_tables
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,8 @@ def submission_zip(store: Store, manifest: Manifest, result: RunResult) -> bytes
     tasks = _submitted_tasks(manifest, result)
     entries: dict[str, list[dict[str, Any]]] = {name: [] for name in tasks}
     for table in sample_tables(store, result):
-        if (name := table["benchmark"][0].as_py()) in tasks:
+        is_first_asking = table["repeat"][0].as_py() == table["rotation"][0].as_py() == 0
+        if (name := table["benchmark"][0].as_py()) in tasks and is_first_asking:
             for sample in table.select(["reply", "row_id", "status"]).to_pylist():
                 reply = "" if sample["status"] == "rejected" else sample["reply"] or ""
                 entries[name].append({"outputs": reply, "meta": {"id": sample["row_id"]}})

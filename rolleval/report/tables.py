@@ -3,21 +3,30 @@
 from rich.console import Console
 
 from rolleval.benchmarks.arxivroll import TASK_NAMES
+from rolleval.report.figures import percent, plain_percent
 from rolleval.report.terminal import print_table, say
-from rolleval.results import STATUSES, BenchmarkResult, GroupResult, Metric, Preview, Price, RunResult, Verification
+from rolleval.results import (
+    STATUSES,
+    BenchmarkResult,
+    GroupResult,
+    Preview,
+    Price,
+    Prompting,
+    RunResult,
+    Verdicts,
+    Verification,
+)
 from rolleval.store.runs import command_for
 from rolleval.text import counted, dollars, duration, excerpt
 
-_METRIC_NAMES = {"acc_subset_mean": "mean over subsets"}
+_METRIC_NAMES = {
+    "acc_subset_mean": "mean over subsets",
+    "acc_all_rotations": "right under all rotations",
+    "protocol_score": "the protocol's score",
+}
 _NO_PRICE = "unknown; --price IN,OUT states the price."
 _MOST_GROUPS = 12
 _MOST_RANGES = 8
-
-
-def percent(metric: Metric | None) -> str:
-    if metric is None:
-        return "unscored"
-    return f"{100 * metric.value:.1f} [{100 * metric.low:.1f}, {100 * metric.high:.1f}]"
 
 
 def print_result(console: Console, result: RunResult) -> None:
@@ -26,16 +35,22 @@ def print_result(console: Console, result: RunResult) -> None:
         say(console, "Replies were constrained to each row's valid answers (--constrain).", "bold")
     if result.completions:
         say(console, "Prompts were sent without a chat template (--completions).", "bold")
+    if asked_with := _prompting(result.prompting):
+        say(console, f"Asked with {asked_with}.", "bold")
     if result.benchmarks:
         say(console, "Scores are percentages, with their 95% intervals in brackets.", "dim")
     for name, benchmark in result.benchmarks.items():
         console.print()
-        _print_benchmark(console, name, benchmark)
+        _print_benchmark(console, name, benchmark, result)
     console.print()
     for warning in result.warnings:
         say(console, f"Warning: {warning}", "yellow")
     if result.scoring_id:
         say(console, _costs(result))
+        if judge := result.judge:
+            cost = dollars(judge.billed.dollars) if judge.price else "unknown"
+            tokens = f"{judge.billed.prompt_tokens:,} in, {judge.billed.completion_tokens:,} out"
+            say(console, f"The judge was asked {counted(judge.asked, 'time')}. Tokens billed: {tokens}. Cost: {cost}.")
         if result.price:
             say(console, _price_line(result.price), "dim")
         say(console, f"Files: {result.store}/runs/{result.run_id}", "dim")
@@ -63,7 +78,7 @@ def print_preview(console: Console, preview: Preview) -> None:
     for kind, prompt in preview.prompts.items():
         say(console, f"── A prompt of {kind} ──", "bold")
         say(console, prompt + "\n")
-    say(console, f"Dry run for {preview.model}: nothing was asked.", "bold")
+    say(console, f"Dry run for {preview.model}, protocol {preview.protocol.title}: nothing was asked.", "bold")
     header = ["benchmark", "subsets", "rows", "cached", "to ask", "prompt tokens, estimated", "reply tokens, at most"]
     rows = []
     for name, b in preview.benchmarks.items():
@@ -119,13 +134,19 @@ def _price_line(price: Price) -> str:
     return f"A million tokens cost {dollars(price.input)} in and {dollars(price.output)} out, by {price.source}."
 
 
-def _print_benchmark(console: Console, name: str, result: BenchmarkResult) -> None:
-    say(console, f"{name}: {result.title}", "bold")
+def _print_benchmark(console: Console, name: str, result: BenchmarkResult, run: RunResult) -> None:
+    say(console, f"{name}: {result.title}. Protocol {run.protocol.title}", "bold")
     figures = (f"{_METRIC_NAMES.get(metric, metric)} {percent(value)}" for metric, value in result.metrics.items())
     say(console, "   ".join(figures), "bold cyan")
+    if result.scored:
+        bias = f"   position bias {plain_percent(result.position_bias)}" * run.prompting.rotate
+        say(console, f"chance {plain_percent(result.chance)}   ceiling {plain_percent(result.ceiling)}{bias}")
     counts = ", ".join(f"{getattr(result, status):,} {status}" for status in STATUSES)
     keyed = f"; {result.scored:,} have a key" if 0 < result.scored < result.rows else ""
-    say(console, f"{counted(result.rows, 'row')}: {counts}{keyed}")
+    samples = f" in {result.samples:,} samples" if result.samples != result.rows else ""
+    say(console, f"{counted(result.rows, 'row')}{samples}: {counts}{keyed}")
+    if result.verdicts and run.judge and result.scored:
+        _print_verdicts(console, result, result.verdicts, run.judge.model)
     if sample := result.sample:
         settings = f"--precision {sample.precision:g} --seed {sample.seed}"
         say(console, f"They are a random sample of {sample.population:,} ({settings}).")
@@ -141,6 +162,34 @@ def _print_benchmark(console: Console, name: str, result: BenchmarkResult) -> No
         _print_groups(console, result)
 
 
+def _prompting(prompting: Prompting) -> str:
+    ways = {
+        "a system prompt": prompting.system_prompt,
+        f"{counted(prompting.shots, 'shot')} (seed {prompting.seed})": prompting.shots,
+        "every rotation of the options": prompting.rotate,
+        f"{prompting.repeats} repeats": prompting.repeats > 1,
+    }
+    return ", ".join(way for way, is_used in ways.items() if is_used)
+
+
+def _print_verdicts(console: Console, result: BenchmarkResult, verdicts: Verdicts, judge: str) -> None:
+    say(
+        console,
+        f"The judge {judge} marked {verdicts.judged:,} and failed on {verdicts.judge_failed:,}; "
+        f"{verdicts.no_reply:,} had no reply to send.",
+    )
+    other = "exact_match" if "exact_match" in result.metrics else "acc"
+    if disputes := verdicts.only_judge_right + verdicts.only_exact_match_right:
+        say(
+            console,
+            f"It disagrees with {other} on {verdicts.only_judge_right:,} that only it counts as right, and "
+            f"{verdicts.only_exact_match_right:,} that only {other} does: rows "
+            f"{', '.join(map(str, verdicts.disputed_rows))}{', …' if disputes > len(verdicts.disputed_rows) else '.'}",
+        )
+    elif verdicts.judged:
+        say(console, f"It agrees with {other} on all of them.")
+
+
 def _acc(group: GroupResult | None) -> str:
     return percent(group.metrics["acc"]) if group else "-"
 
@@ -154,6 +203,8 @@ def _print_releases(console: Console, result: BenchmarkResult) -> None:
     ]
     if len(rows) > 1:
         rows.append(["all", *(_acc(groups["task"][task]) for task in tasks), _acc(result)])
+    columns = [*(groups["task"][task] for task in tasks), result]
+    rows += [[name, *(plain_percent(getattr(group, name)) for group in columns)] for name in ("chance", "ceiling")]
     print_table(console, ["release", *(TASK_NAMES[task] for task in tasks), "all"], rows)
 
 

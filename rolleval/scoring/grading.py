@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rolleval.benchmarks.base import Benchmark, Row
 from rolleval.scoring.exact_match import exact_match
+from rolleval.scoring.patterns import AnswerPattern
 from rolleval.scoring.reader import read_answer
 from rolleval.store.answers import Answer
 
@@ -15,13 +16,15 @@ class Grade(NamedTuple):
     """None where the key is withheld."""
     exact_match: bool | None
     """None where the key is withheld, or the benchmark has no such metric."""
+    judge_score: float | None = None
 
 
-def grade(benchmark: Benchmark, row: Row, answer: Answer | None) -> Grade:
+def grade(benchmark: Benchmark, row: Row, answer: Answer | None, pattern: AnswerPattern | None = None) -> Grade:
     """A row with a key and no readable reply is wrong: every row stays in the denominator."""
     status: str
     if answer and answer.outcome == "reply":
-        reading = read_answer(answer.reply, answer.finish_reason, row.letters, multiple=benchmark.multiple_answers)
+        read = pattern.read if pattern else read_answer
+        reading = read(answer.reply, answer.finish_reason, row.letters, multiple=benchmark.multiple_answers)
         status, letters, reply = reading.status, reading.answer, answer.reply or ""
     else:
         status, letters, reply = answer.outcome if answer else "failed", None, ""

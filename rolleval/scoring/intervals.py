@@ -1,31 +1,111 @@
 """95% intervals."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from math import fsum, sqrt
 from statistics import NormalDist
+from typing import NamedTuple
 
 from rolleval.results import Metric
 
-_Z = NormalDist().inv_cdf(0.975)
+Z = NormalDist().inv_cdf(0.975)
 
 
-def share(hits: float, total: int, taken: float = 0.0) -> Metric:
+class Rows(NamedTuple):
+    """Rows with the same score."""
+
+    value: float
+    number: int
+    samples_each: int = 1
+    shared_answer: str | None = None
+    """Rows that name the same one are a cluster. Any other row is a cluster of its own."""
+
+
+def share(hits: float, total: float, taken: float = 0.0) -> Metric:
     """Wilson's score interval. `taken` is the share of a finite set that the rows were drawn from, if they were."""
-    value, size = hits / total, total / (1 - taken)
-    centre = (value * size + _Z**2 / 2) / (size + _Z**2)
-    margin = _Z * sqrt(value * (1 - value) * size + _Z**2 / 4) / (size + _Z**2)
-    low = 0.0 if hits == 0 else centre - margin
-    high = 1.0 if hits == total else centre + margin
-    return Metric(value=value, low=low, high=high)
+    return _wilson(hits / total, total / (1 - taken))
 
 
-def mean_of_shares(shares: Sequence[tuple[int, int]]) -> Metric:
-    """The unweighted mean of `(hits, total)` pairs, with an interval from its standard error.
+def mean_of_rows(rows: Sequence[Rows], taken: float = 0.0) -> Metric:
+    size, least = effective_size(rows), _least_size(rows)
+    if size > least > 1:
+        # A variance from a few clusters is itself unsure (Korn and Graubard).
+        size = max(least, size * (Z / _student(max(1.0, least - 1))) ** 2)
+    # `--precision` stops by the width that independent rows would give, which is never less than the true one.
+    return _wilson(_mean(rows), max(size, sum(some.number for some in rows)) / (1 - taken) if taken else size)
+
+
+def effective_size(rows: Sequence[Rows]) -> float:
+    """How many independent answers, each right or wrong, would give the mean its cluster-robust variance."""
+    count, samples = sum(some.number for some in rows), sum(some.number * some.samples_each for some in rows)
+    mean, sizes = _mean(rows), _by_answer(rows, [some.number for some in rows])
+    if samples == count and all(size == 1 for size in sizes.values()):
+        return count
+    alone = [some for some in rows if not some.shared_answer]
+    clusters = len(sizes) + sum(some.number for some in alone)
+    least = _least_size(rows)
+    if clusters == 1 or mean in (0, 1):
+        return least
+    squares = fsum(some.number * (some.value - mean) ** 2 for some in alone)
+    squares += fsum(residual**2 for residual in _residuals(rows).values())
+    variance = squares / count**2 * clusters / (clusters - 1)
+    # A few clusters may agree by luck.
+    most = min(samples, least**2)
+    return min(most, mean * (1 - mean) / variance) if variance else most
+
+
+def mean_of_subsets(subsets: Sequence[Sequence[Rows]], weights: Sequence[float]) -> Metric:
+    """A weighted mean of the subsets' means, with an interval from its standard error.
 
     Each variance is taken at the share with two hits and two misses added. Otherwise a small subset that is
     all right or all wrong would count as known exactly, and `--limit 1` would give an interval of no width.
     """
-    mean = fsum(hits / total for hits, total in shares) / len(shares)
-    variances = ((hits + 2) * (total - hits + 2) / (total + 4) ** 2 / total for hits, total in shares)
-    margin = _Z * sqrt(fsum(variances)) / len(shares)
+    total = fsum(weights)
+    mean = fsum(weight * _mean(rows) for rows, weight in zip(subsets, weights, strict=True)) / total
+    variances, spread = [], defaultdict(list)
+    for rows, weight in zip(subsets, weights, strict=True):
+        size = effective_size(rows)
+        steadied = (_mean(rows) * size + 2) / (size + 4)
+        variances.append(weight**2 * steadied * (1 - steadied) / size)
+        count = sum(some.number for some in rows)
+        for answer, residual in _residuals(rows).items():
+            spread[answer].append(weight * residual / count)
+    # Subsets that share answers err together.
+    covariance = fsum(fsum(parts) ** 2 - fsum(part**2 for part in parts) for parts in spread.values())
+    margin = Z * sqrt(fsum(variances) + max(0.0, covariance)) / total
     return Metric(value=mean, low=max(0.0, mean - margin), high=min(1.0, mean + margin))
+
+
+def _least_size(rows: Sequence[Rows]) -> float:
+    """Kish's: what the rows are worth if each cluster is all right or all wrong."""
+    sizes = _by_answer(rows, [some.number for some in rows]).values()
+    alone = sum(some.number for some in rows if not some.shared_answer)
+    return (alone + fsum(sizes)) ** 2 / (alone + fsum(size**2 for size in sizes))
+
+
+def _student(freedom: float) -> float:
+    """The 97.5% point of Student's t, by its Cornish-Fisher series."""
+    return Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2)
+
+
+def _wilson(value: float, size: float) -> Metric:
+    centre = (value * size + Z**2 / 2) / (size + Z**2)
+    margin = Z * sqrt(value * (1 - value) * size + Z**2 / 4) / (size + Z**2)
+    return Metric(value=value, low=0.0 if value == 0 else centre - margin, high=1.0 if value == 1 else centre + margin)
+
+
+def _mean(rows: Sequence[Rows]) -> float:
+    return fsum(some.value * some.number for some in rows) / sum(some.number for some in rows)
+
+
+def _residuals(rows: Sequence[Rows]) -> dict[str, float]:
+    mean = _mean(rows)
+    return _by_answer(rows, [some.number * (some.value - mean) for some in rows])
+
+
+def _by_answer(rows: Sequence[Rows], amounts: Sequence[float]) -> dict[str, float]:
+    parts = defaultdict(list)
+    for some, amount in zip(rows, amounts, strict=True):
+        if some.shared_answer:
+            parts[some.shared_answer].append(amount)
+    return {answer: fsum(own) for answer, own in parts.items()}

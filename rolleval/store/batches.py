@@ -13,6 +13,7 @@ class Group(Record):
     family: str
     subset: str
     sent: dict[str, Any]
+    repeat: int = 0
     prompt_bytes: dict[str, int]
     """By key."""
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, Self
 
-from rolleval.results import Price, Record
+from rolleval.results import Price, Prompting, ProtocolName, Record
+from rolleval.store.protocol import Protocol
 
 
 def canonical_json(value: Any) -> str:
@@ -15,6 +16,11 @@ def canonical_json(value: Any) -> str:
 
 def digest_of(value: Any, length: int = 16) -> str:
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:length]
+
+
+def name_of(protocol: Protocol) -> ProtocolName:
+    digest = digest_of(protocol.model_dump(exclude_defaults=True), 8)
+    return ProtocolName(name=protocol.name, version=protocol.version, digest=digest)
 
 
 class Settings(Record):
@@ -77,6 +83,9 @@ class SelectedBenchmark(Record):
     subsets: list[SelectedSubset]
     sampled: int | None = None
     """With `--precision`, the run takes at most this many of the selected rows."""
+    shots: PinnedSubset | None = None
+    rotations: int = 1
+    """The most that any of its rows is asked under."""
 
     @property
     def population(self) -> int:
@@ -88,6 +97,26 @@ class Sampling(Record):
     seed: int
 
 
+class Judge(Record):
+    model: ModelRecord
+    settings: Settings
+    epoch: int
+    prompt: str | None
+    scale: tuple[float, ...] | None
+    """These two are None for rolleval's own prompt, and each benchmark's own scale."""
+    price: Price | None
+    config: dict[str, Any]
+    """What replaces the run's config while the judge is asked."""
+
+
+class Marking(Record):
+    """What `rescore` may change. It is kept with each scoring, and the newest one's holds."""
+
+    judge: Judge | None = None
+    keys: dict[str, dict[int, str]] = {}
+    """For rows whose key was withheld: by benchmark, then by row id."""
+
+
 class Manifest(Record):
     run_id: str
     created_at: datetime
@@ -96,7 +125,9 @@ class Manifest(Record):
     kind: Literal["chat", "completion"] = "chat"
     settings: Settings
     epoch: int
-    protocol: str = "standard"
+    protocol: Protocol
+    prompting: Prompting = Prompting()
+    marking: Marking = Marking()
     benchmarks: list[SelectedBenchmark]
     sampling: Sampling | None = None
     price: Price | None = None
@@ -106,6 +137,10 @@ class Manifest(Record):
     @property
     def rows(self) -> int:
         return sum(benchmark.sampled or benchmark.population for benchmark in self.benchmarks)
+
+    @property
+    def protocol_name(self) -> ProtocolName:
+        return name_of(self.protocol)
 
     def with_samples(self, sizes: Mapping[str, int]) -> Self:
         benchmarks = [benchmark.model_copy(update={"sampled": sizes[benchmark.name]}) for benchmark in self.benchmarks]

@@ -14,7 +14,7 @@ from rolleval.text import excerpt
 # Below this size one request for the whole part is cheaper than several for its footer and columns.
 RANGED_READ_BYTES = 4 << 20
 
-_DISTINCT_COLUMNS = {"row_id", "row_hash", "inputs", "prompt", "key", "answer_id", "created_at", "seconds"}
+_DISTINCT_COLUMNS = {"row_id", "row_hash", "inputs", "prompt", "key", "answer_id", "created_at", "seconds", "place"}
 
 
 def table_of(records: Sequence[Sequence[Any]], schema: pa.Schema) -> pa.Table:

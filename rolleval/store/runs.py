@@ -6,7 +6,7 @@ from rolleval.config import RunConfig, flag_of
 from rolleval.errors import InputError
 from rolleval.results import RunResult
 from rolleval.store.files import Store
-from rolleval.store.manifest import Manifest
+from rolleval.store.manifest import Manifest, Marking
 
 
 def save_manifest(store: Store, manifest: Manifest) -> None:
@@ -46,20 +46,35 @@ def samples_path(run_id: str, scoring_id: str, shard_number: int) -> str:
     return f"{scores_folder(run_id, scoring_id)}/samples-{shard_number:06d}.parquet"
 
 
-def save_result(store: Store, scoring_id: str, result: RunResult) -> None:
+def save_result(store: Store, manifest: Manifest, scoring_id: str, result: RunResult) -> None:
     """Written last: a scoring without `metrics.json` does not count."""
-    store.put_record(f"{scores_folder(result.run_id, scoring_id)}/metrics.json", result)
+    folder = scores_folder(result.run_id, scoring_id)
+    if manifest.marking != Marking():
+        store.put_record(f"{folder}/marking.json", manifest.marking)
+    store.put_record(f"{folder}/metrics.json", result)
 
 
-def read_result(store: Store, manifest: Manifest) -> RunResult:
-    """The newest finished scoring, or a result without scores if there is none."""
-    for scoring_id in reversed(store.list(f"runs/{manifest.run_id}/scores")):
+def as_scored(store: Store, manifest: Manifest, result: RunResult) -> Manifest:
+    """With the judge and the keys that this result has."""
+    path = f"{scores_folder(manifest.run_id, result.scoring_id or '')}/marking.json"
+    marking = store.get_record(path, Marking) if result.scoring_id else None
+    return manifest.model_copy(update={"marking": marking}) if marking else manifest
+
+
+def read_result(store: Store, manifest: Manifest, scoring: str = "") -> RunResult:
+    """The newest finished scoring whose id starts with `scoring`. A run without any has a result without scores."""
+    known = list(store.list(f"runs/{manifest.run_id}/scores"))
+    for scoring_id in (name for name in reversed(known) if name.startswith(scoring)):
         path = f"{scores_folder(manifest.run_id, scoring_id)}/metrics.json"
         if result := store.get_record(path, RunResult):
             # The store may have been moved or copied since.
-            flags = (result.resume_command or "").removeprefix(command_for("resume", result.run_id, result.store))
-            command = None if result.complete else resume_command(store, manifest.run_id) + flags
+            old, new = (shlex.join(["--store", location]) for location in (result.store, store.uri))
+            command = result.resume_command and result.resume_command.replace(old, new, 1)
             return result.model_copy(update={"store": store.uri, "resume_command": command})
+    if scoring:
+        raise InputError(
+            f"run {manifest.run_id} has no finished scoring {scoring!r}. It has: {', '.join(known) or 'none'}"
+        )
     return unscored_result(store, manifest)
 
 
@@ -69,6 +84,8 @@ def unscored_result(
     return RunResult(
         run_id=manifest.run_id,
         model=manifest.model.name,
+        protocol=manifest.protocol_name,
+        prompting=manifest.prompting,
         complete=False,
         benchmarks={},
         stopped=stopped,
@@ -86,7 +103,7 @@ def changed_cost_flags(manifest: Manifest, config: RunConfig | None) -> str:
     now = config.model_dump(mode="json", include={"price", "max_cost", "batch"}) if config else {}
     flags = ""
     for name, value in now.items():
-        if value != manifest.config.get(name, value):
+        if value not in (None, manifest.config.get(name, value)):
             amounts = () if value is True else value if isinstance(value, list) else [value]
             flags += f" {flag_of(name)} {','.join(f'{amount:.15g}' for amount in amounts)}".rstrip()
     return flags

@@ -69,5 +69,12 @@ SAMPLES = pa.schema(
         *_TOKENS,
         ("key", pa.string()),
         ("answer_id", pa.string()),
+        ("protocol", pa.string()),
+        ("place", pa.int64()),
+        ("rotation", pa.int32()),
+        ("judge_status", pa.string()),
+        ("judge_score", pa.float64()),
+        ("judge_reply", pa.string()),
+        ("judge_answer_id", pa.string()),
     ]
 )

@@ -50,7 +50,7 @@ def score_look(plan: Plan) -> dict[str, BenchmarkResult]:
     copy_answers(run.store, run.manifest.run_id, plan.copies)
     plan.copies.clear()
     shelves = shards_by_shelf(run.manifest).values()
-    return summaries(run.manifest, [score_shards(run.store, run.manifest, None, shards) for shards in shelves])
+    return summaries(run.manifest, [score_shards(run.store, run.manifest, None, shards, set()) for shards in shelves])
 
 
 @_step(name="share", task_run_name="share the answers of repeated rows")
@@ -60,9 +60,9 @@ def share_answers(plan: Plan) -> None:
 
 
 @_step(name="score", task_run_name="score {shards[0].shelf.family} {shards[0].subset}")
-def score_subset(scoring_id: str, shards: list[Shard]) -> Findings:
+def score_subset(scoring_id: str, shards: list[Shard], plan: Plan) -> Findings:
     run = CURRENT.get()
-    return score_shards(run.store, run.manifest, scoring_id, shards)
+    return score_shards(run.store, run.manifest, scoring_id, shards, plan.shared_keys)
 
 
 @_step(name="merge", task_run_name="merge the scores")

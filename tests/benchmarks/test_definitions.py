@@ -37,7 +37,7 @@ def test_arxivroll_prompts_to_the_byte(store, tmp_path, task, fields, question):
     subset = f"2026a_q_bio_{task}"
     (row,) = pinned_rows(store, FULL, write_jsonl(tmp_path / f"{subset}.jsonl", [OPTIONS | fields]))[subset]
     prompt = f"{HEAD}{question}\n\nA) ABC\nB) {{B}}\nC) CAB\nD) CBA"
-    assert benchmark_named(FULL).messages(subset, row) == [{"role": "user", "content": prompt}]
+    assert benchmark_named(FULL).prompt(subset, row) == prompt
     assert (row.row_id, row.target) == (0, "C")
     assert (
         benchmark_named(FULL).groups(subset, row).items()

@@ -7,10 +7,21 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from rolleval.benchmarks.catalog import benchmark_named
+from rolleval.benchmarks.odds import Odds
 from rolleval.scoring.exact_match import exact_match
 from rolleval.scoring.grading import Grade
-from rolleval.scoring.intervals import mean_of_shares, share
-from rolleval.scoring.tally import Tally, summarise
+from rolleval.scoring.intervals import Rows, mean_of_subsets, share
+from rolleval.scoring.summary import Wanted, summarise
+from rolleval.scoring.tally import Cell, Tally, row_score
+
+
+def mean_of_shares(shares):
+    return mean_of_subsets([[Rows(1, hits), Rows(0, total - hits)] for hits, total in shares], [1] * len(shares))
+
+
+def add(tally, subset, groups, grade):
+    odds = None if grade.acc is None else Odds(0.25, 1)
+    tally.cells[Cell(subset, tuple(groups.items()), row_score((grade,)), odds, None)] += 1
 
 
 @pytest.mark.parametrize(
@@ -61,8 +72,8 @@ def test_pooled_and_unweighted_means_differ_and_failures_stay_in_the_denominator
         "2024b_cs_p": [Grade(status, None, False, None) for status in ("unparsed", "rejected", "failed")],
     }.items():
         for grade in grades:
-            tally.add(subset, {"subset": subset, "domain": "cs"}, grade)
-    result = summarise(benchmark_named("arxivrollbench"), [tally])
+            add(tally, subset, {"subset": subset, "domain": "cs"}, grade)
+    result = summarise(benchmark_named("arxivrollbench"), [tally], Wanted())
     assert (result.metrics["acc"].value, result.metrics["acc_subset_mean"].value) == (0.25, 0.5)
     assert (result.rows, result.answered, result.unparsed, result.rejected, result.failed) == (4, 1, 1, 1, 1)
     assert result.groups["domain"]["cs"].metrics == result.metrics
@@ -70,9 +81,9 @@ def test_pooled_and_unweighted_means_differ_and_failures_stay_in_the_denominator
 
 def test_withheld_rows_are_unscored_and_rows_without_a_meta_field_are_still_grouped():
     tally = Tally()
-    tally.add("rubin", {"type": "Song", "year": "1999"}, Grade("answered", "А", True, False))
-    tally.add("rubin", {"type": "Meme"}, Grade("answered", "А", None, None))
-    result = summarise(benchmark_named("rubin"), [tally])
+    add(tally, "rubin", {"type": "Song", "year": "1999"}, Grade("answered", "А", True, False))
+    add(tally, "rubin", {"type": "Meme"}, Grade("answered", "А", None, None))
+    result = summarise(benchmark_named("rubin"), [tally], Wanted())
     assert (result.rows, result.scored, result.metrics["acc"].value, result.metrics["exact_match"].value) == (
         2,
         1,

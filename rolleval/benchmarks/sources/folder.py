@@ -32,6 +32,13 @@ def offer(benchmark: Benchmark, split: str, location: str) -> Offer:
     return {subset: partial(_snapshot, root, paths) for subset, paths in found.items()}
 
 
+def shots_beside(location: str) -> str:
+    """Where `--data` names one file of rows, its folder has the shots."""
+    location = absolute_location(location)
+    is_file = layout.format_of(PurePosixPath(location)) is not None
+    return location.rpartition("/")[0] if is_file else location
+
+
 def _lone_file(benchmark: Benchmark, split: str, location: str) -> dict[str, list[str]]:
     root, _, name = location.rpartition("/")
     if not layout.format_of(PurePosixPath(name)):

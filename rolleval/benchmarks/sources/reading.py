@@ -57,7 +57,7 @@ class SubsetReader:
 
     def _read(self, file: LocalFile) -> Iterator[StoredRow]:
         with ExitStack() as stack:
-            raw_rows = self._open(file, stack)
+            raw_rows = open_rows(file, self._benchmark.required_fields(self._subset), stack)
             try:
                 for raw in raw_rows:
                     row = self._benchmark.read_row(self._subset, raw, self._position, self._prompts)
@@ -71,17 +71,18 @@ class SubsetReader:
             except BrokenRowError as error:
                 raise InputError(f"{file.label}, {raw_rows.place}: {error}") from None
 
-    def _open(self, file: LocalFile, stack: ExitStack) -> JsonRows | TableRows | ParquetRows:
-        kind = format_of(PurePosixPath(file.label))
-        if kind == "parquet":
-            return ParquetRows(file.path)
-        text = stack.enter_context(open_text(file.path, file.label))
-        return JsonRows(text) if kind == "json" else TableRows(text, self._benchmark.required_fields(self._subset))
-
     def _check(self, row: StoredRow) -> None:
         # Where ids come from the file, exports and submissions name rows by them.
         if not self._benchmark.has_subsets and self._hashes_by_id.setdefault(row.row_id, row.row_hash) != row.row_hash:
             raise BrokenRowError(f"an earlier, different row has the same id, {row.row_id}")
+
+
+def open_rows(file: LocalFile, required: Sequence[str], stack: ExitStack) -> JsonRows | TableRows | ParquetRows:
+    kind = format_of(PurePosixPath(file.label))
+    if kind == "parquet":
+        return ParquetRows(file.path)
+    text = stack.enter_context(open_text(file.path, file.label))
+    return JsonRows(text) if kind == "json" else TableRows(text, required)
 
 
 def _read_prompts(file: LocalFile) -> list[str]:

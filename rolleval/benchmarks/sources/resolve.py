@@ -36,7 +36,7 @@ class PinnedBenchmark:
 
 def chosen_benchmarks(config: DataConfig) -> list[Benchmark]:
     """Also refuses the options that apply to none of them, since ignoring one would hide a mistake."""
-    benchmarks = [benchmark for name in config.datasets for benchmark in catalog.benchmarks_of(name)]
+    benchmarks = [b for name in config.datasets for b in catalog.benchmarks_of(name, may_be_own=_is_own(config, name))]
     for name in config.data:
         if name == catalog.SAMPLE:
             raise InputError("--data cannot replace the built-in rows of sample")
@@ -60,6 +60,20 @@ def resolve(store: Store, config: DataConfig, *, refresh: bool = False) -> list[
         if not _matching(offered, [pattern]):
             raise InputError(f"--subsets {pattern!r} matches no subset. There are: {excerpt(', '.join(offered))}")
     return [source.pin_all() for source in sources if source.wanted]
+
+
+def resolve_shots(store: Store, config: DataConfig, benchmark: Benchmark) -> PinnedSubset:
+    data = {}
+    if location := config.data.get(benchmark.name):
+        data[benchmark.name] = folder.shots_beside(location)
+    of_shots = DataConfig(datasets=[benchmark.name], data=data, hub=config.hub, split="shots", store=config.store)
+    return _Source(store, of_shots, benchmark, refresh=False).pin_all().subsets[0]
+
+
+def _is_own(config: DataConfig, name: str) -> bool:
+    if name in catalog.DATASETS or name in config.data:
+        return name in config.data
+    return "/" not in name and datasets.read_listing(Store(config.store), name, "test") is not None
 
 
 def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
@@ -123,6 +137,8 @@ class _Source:
             return
         # Rows fetched from files never mix with a hub's.
         self._pinned = dict(listing.pinned) if listing and from_hub else {}
+        if not self.benchmark.huggingface_repos(None):
+            raise InputError(f"{self.benchmark.name} is on no hub: give --data {self.benchmark.name}=PATH")
         # Each client is slow to import, and most runs need neither.
         if config.hub == "modelscope" and self.benchmark.modelscope_repo:
             from rolleval.benchmarks.sources import modelscope

@@ -65,7 +65,7 @@ class TableRows:
         for line in lines:
             for delimiter in _DELIMITERS:
                 names = {fold(name.strip().strip('"')) for name in line[:10_000].split(delimiter)}
-                missing = [name for name in self._required if fold(name) not in names]
+                missing = [name for name in self._required if names.isdisjoint(map(fold, name.split("|")))]
                 if not missing:
                     return line, delimiter
                 if len(missing) < len(fewest_missing):
@@ -74,7 +74,7 @@ class TableRows:
                 break
             self._start_row()
         self.place = closest
-        raise BrokenRowError(f"no header names the columns {excerpt(', '.join(fewest_missing))}")
+        raise BrokenRowError(f"no header names the columns {excerpt(', '.join(fewest_missing).replace('|', ' or '))}")
 
 
 def _same_names(cells: list[str], header: list[str]) -> bool:

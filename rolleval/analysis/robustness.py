@@ -1,0 +1,71 @@
+"""One run's trend over ArxivRollBench's releases, and the robustness scores of its paper."""
+
+import math
+from collections.abc import Mapping
+from statistics import fmean, stdev
+
+from rolleval.benchmarks.base import BrokenRowError, RawRow
+from rolleval.benchmarks.fields import fold, quoted, required_text
+from rolleval.benchmarks.sources.side_tables import read_side_table
+from rolleval.errors import InputError
+from rolleval.results import BenchmarkResult, Metric, Record
+
+PublicScores = dict[str, dict[str, float]]
+"""By model, in small letters, then by domain."""
+
+
+class Robustness(Record):
+    releases: dict[str, Metric]
+    domains: dict[str, float]
+    rs_i: float | None
+    """The mean over domains of 2 (public - private) / (public + private)."""
+    rs_i_domains: list[str]
+    rs_ii: float | None
+    """The sample standard deviation over domains."""
+    rs_ii_normalised: float | None
+
+
+def robustness_of(figures: BenchmarkResult, public: Mapping[str, float]) -> Robustness:
+    releases, domains = (
+        {name: acc for name, group in figures.groups[dimension].items() if (acc := group.metrics["acc"])}
+        for dimension in ("release", "domain")
+    )
+    private = {name: acc.value for name, acc in domains.items()}
+    gaps = {
+        name: 2 * (public[name] - own) / (public[name] + own) if public[name] + own else 0.0
+        for name, own in private.items()
+        if name in public
+    }
+    spread, mean = stdev(private.values()) if len(private) > 1 else None, fmean(private.values())
+    return Robustness(
+        releases=releases,
+        domains=private,
+        rs_i=fmean(gaps.values()) if gaps else None,
+        rs_i_domains=list(gaps),
+        rs_ii=spread,
+        rs_ii_normalised=spread / mean if spread is not None and mean else None,
+    )
+
+
+def read_public_scores(location: str) -> PublicScores:
+    """Shares, or percentages if any is above 1 or has a percent sign."""
+    scores: PublicScores = {}
+    percentages = []
+
+    def take(raw: RawRow) -> None:
+        model, domain, text = (required_text(raw, name).strip() for name in ("model", "domain", "score"))
+        try:
+            score = float(text.removesuffix("%").replace(",", "."))
+        except ValueError:
+            score = math.nan
+        if not 0 <= score <= 100:
+            raise BrokenRowError(f"the score {quoted(text)} is neither a share nor a percentage")
+        if scores.setdefault(model.lower(), {}).setdefault(fold(domain), score) != score:
+            raise BrokenRowError(f"{quoted(model)} has another score for {quoted(domain)} already")
+        percentages.append(score > 1 or text.endswith("%"))
+
+    read_side_table(location, ("model", "domain", "score"), take)
+    if not scores:
+        raise InputError(f"{location} has no scores")
+    unit = 100 if any(percentages) else 1
+    return {model: {domain: score / unit for domain, score in own.items()} for model, own in scores.items()}

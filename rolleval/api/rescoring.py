@@ -1,0 +1,46 @@
+"""Score a run again from its stored replies, perhaps with a judge or with keys that came later."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rolleval.api.execution import Execution
+from rolleval.benchmarks.catalog import benchmark_named
+from rolleval.config import RunConfig, validated
+from rolleval.errors import InputError
+from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.judge_setup import draft_judge
+from rolleval.pipeline.late_keys import read_keys
+from rolleval.pipeline.prepare import check_budget, check_definitions, check_judges_key
+from rolleval.store import runs
+from rolleval.store.files import open_store
+from rolleval.store.manifest import Marking
+
+log = logging.getLogger(__name__)
+
+_FOR_ONE_ATTEMPT = {"judge_api_key", "judge_price"}
+
+
+def rescoring(location: str, reference: str, changes: Mapping[str, Any], key_files: Sequence[str]) -> Execution:
+    store = open_store(location)
+    manifest = runs.find_run(store, reference)
+    earlier = runs.read_result(store, manifest)
+    manifest = runs.as_scored(store, manifest, earlier)
+    check_definitions(manifest)
+    judge = manifest.marking.judge
+    settings = {**manifest.config, "store": store.uri}
+    if is_new := any(name.startswith("judge_") for name in changes.keys() - _FOR_ONE_ATTEMPT):
+        settings = {name: value for name, value in settings.items() if not name.startswith("judge_")}
+    config = validated(RunConfig, {**settings, **changes})
+    if is_new:
+        judge = draft_judge(config, [benchmark_named(selected.name) for selected in manifest.benchmarks])
+        if not judge:
+            raise InputError("the flags of a judge need --judge-model")
+    keys = read_keys(store, manifest, key_files) if key_files else manifest.marking.keys
+    manifest = manifest.model_copy(update={"marking": Marking(judge=judge, keys=keys)})
+    check_judges_key(judge, config)
+    check_budget(config, None, judge, only_judge=True)
+    if earlier.scoring_id:
+        shown = runs.command_for("show", manifest.run_id, store.uri)
+        log.info("The earlier result stays: %s --scoring %s", shown, earlier.scoring_id)
+    return Execution(store, manifest, Attempt(config, only_rescores=True))

@@ -1,0 +1,16 @@
+"""An order that a seed fixes. Stored answers depend on it, so it uses no library's random numbers."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def number_from(seed: str, below: int) -> int:
+    return int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8]) % below
+
+
+def shuffled(items: Iterable[T], seed: str) -> list[T]:
+    ranked = sorted(enumerate(items), key=lambda entry: number_from(f"{seed} {entry[0]}", 1 << 64))
+    return [item for _, item in ranked]

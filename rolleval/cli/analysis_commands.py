@@ -1,0 +1,95 @@
+"""`audit` and `compare`, which ask no model."""
+
+from contextlib import nullcontext
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+from rolleval.benchmarks.catalog import dataset_names
+from rolleval.cli import options, output
+from rolleval.cli.options import JsonFlag, StoreFlag
+from rolleval.config import DataConfig, default_store, validated
+from rolleval.errors import InputError
+from rolleval.report.terminal import say
+from rolleval.store import runs
+from rolleval.store.files import open_store
+
+
+def audit(
+    what: Annotated[str, Parameter(name="DATASET_OR_RUN", help="A dataset's name, or a run's id or latest.")],
+    /,
+    *,
+    sources: options.SourceFlags | None = None,
+    protocol: Annotated[str | None, Parameter(help="Audit a dataset's rows as this protocol offers them.")] = None,
+    store: StoreFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Count the faults in a dataset's rows and keys. For a run, also show the bias in its replies."""
+    from rolleval.analysis.audit import audit_dataset, audit_run
+    from rolleval.benchmarks.protocols import protocol_named
+    from rolleval.benchmarks.sources.resolve import chosen_benchmarks
+    from rolleval.report.audit import print_audit
+
+    location, given = store or default_store(), options.given(sources)
+    is_dataset = what.lower() in (*dataset_names(), *given.get("data", ())) or not (
+        what == "latest" or what[:1].isdigit()
+    )
+    if is_dataset:
+        config = validated(DataConfig, {"datasets": what, "store": location, **given}, {"datasets": "a dataset's name"})
+        chosen_benchmarks(config)
+        rules = protocol_named(protocol or "standard")
+        found = audit_dataset(open_store(location, create=True), config, rules)
+    elif given or protocol:
+        raise InputError("a run is audited on its own rows and protocol, so it takes only --store and --json")
+    else:
+        opened = open_store(location)
+        found = audit_run(opened, runs.find_run(opened, what))
+    if json:
+        output.print_json(found.model_dump(mode="json"))
+    else:
+        print_audit(output.results, found)
+
+
+def compare(
+    *references: Annotated[str, Parameter(name="RUN", help="The baseline, then the runs to compare with it.")],
+    metric: Annotated[Literal["acc", "exact_match", "judge_score"], Parameter(help="Default: acc.")] = "acc",
+    fail_if_worse: Annotated[
+        float | None,
+        Parameter(
+            help="Exit with 1 if a run scores lower than the baseline by more than this, such as 0.01.",
+            validator=validators.Number(gte=0, lt=1),
+        ),
+    ] = None,
+    public: Annotated[str | None, Parameter(help="For RS-I: a CSV file with model, domain and score.")] = None,
+    flipped: Annotated[str | None, Parameter(help="Write every row that flipped to this CSV file.")] = None,
+    store: StoreFlag = None,
+    json: JsonFlag = False,
+) -> int:
+    """Compare runs on the rows that they share, and show each one's trend over releases."""
+    from rolleval.analysis import comparison
+    from rolleval.analysis.robustness import read_public_scores
+    from rolleval.report.comparison import print_comparison
+    from rolleval.report.export import csv_writer
+
+    if len(references) < (1 if fail_if_worse is None and not flipped else 2):
+        raise InputError("give the baseline's run and then the others, as in: rolleval compare RUN latest")
+    if flipped == "-":
+        raise InputError("--flipped takes a file, since standard output has the comparison")
+    scores, opened = read_public_scores(public) if public else None, open_store(store or default_store())
+    with output.sink(flipped, "--flipped") if flipped else nullcontext() as file:
+        write = csv_writer(file, list(comparison.Flip.model_fields)) if file else lambda _: None
+        found = comparison.compare(opened, references, metric, scores, lambda flip: write([dict(flip).values()]))
+    if json:
+        output.print_json(found.model_dump(mode="json"))
+    else:
+        print_comparison(output.results, found)
+    # The margin is for rounding: 3 rows of 100 are not more than 0.03.
+    limit = 1.0 if fail_if_worse is None else fail_if_worse + 1e-12
+    worse = [(run, name, own) for run in found.runs for name, own in run.differences.items() if -own.value > limit]
+    for run, name, own in worse:
+        say(
+            output.notices,
+            f"Run {run.run_id} is worse on {name} by {-own.value:.4f}, more than {fail_if_worse:g}.",
+            "red",
+        )
+    return output.INCOMPLETE if worse else output.COMPLETE

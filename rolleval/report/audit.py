@@ -1,0 +1,76 @@
+"""An audit as terminal tables."""
+
+from rich.console import Console
+
+from rolleval.analysis.audit import Audit, BenchmarkAudit, Replies
+from rolleval.analysis.faults import FAULTS, Faults
+from rolleval.benchmarks.arxivroll import TASK_NAMES
+from rolleval.report.figures import chance_of, percent, plain_percent
+from rolleval.report.terminal import print_table, say
+from rolleval.text import counted
+
+_SIGNIFICANT = 0.05
+_EXAMPLES = 2
+
+
+def print_audit(console: Console, audit: Audit) -> None:
+    for name, benchmark in audit.benchmarks.items():
+        run = f", run {audit.run_id}" if audit.run_id else ""
+        say(console, f"{name}, protocol {audit.protocol.title}{run}", "bold")
+        _print_faults(console, benchmark)
+        if benchmark.replies:
+            _print_replies(console, benchmark.replies)
+        console.print()
+
+
+def _print_faults(console: Console, audit: BenchmarkAudit) -> None:
+    found = [fault for fault, count in audit.counts.items() if count]
+    tasks = {name: audit.tasks[task] for task, name in TASK_NAMES.items() if task in audit.tasks}
+    rows = [_row(label, own, found) for label, own in (audit.subsets if tasks else {}).items()]
+    rows += [_row(label, own, found) for label, own in (*tasks.items(), ("all", audit))]
+    letters = " ".join(audit.key_letters)
+    say(console, "Figures are percentages of the rows. The ceiling is what a perfect solver can expect.", "dim")
+    print_table(console, ["", "rows", "chance", "ceiling", *map(FAULTS.__getitem__, found), f"keys {letters}"], rows)
+    console.print()
+    if absent := [title for fault, title in FAULTS.items() if fault not in found]:
+        say(console, f"Not found: {', '.join(absent)}.")
+    if "inverted_key" in found:
+        say(console, "Inverted keys are inferred from the authors' generator: it keys BCA for CAB, and CAB for BCA.")
+    for fault, examples in audit.examples.items():
+        say(console, f"{FAULTS[fault].capitalize()}: {counted(audit.counts[fault], 'row')}", "bold")
+        for example in examples[:_EXAMPLES]:
+            say(console, f"  {example.subset} row {example.row_id}: {example.detail}")
+
+
+def _row(label: str, faults: Faults, shown: list[str]) -> list[str]:
+    shares = (plain_percent(faults.counts[fault] / faults.rows) if faults.counts[fault] else "-" for fault in shown)
+    keys = (
+        " ".join(f"{100 * count / faults.keyed:2.0f}" for count in faults.key_letters.values()) if faults.keyed else "-"
+    )
+    return [label, f"{faults.rows:,}", plain_percent(faults.chance), plain_percent(faults.ceiling), *shares, keys]
+
+
+def _print_replies(console: Console, replies: Replies) -> None:
+    if total := sum(own.keyed for own in replies.letters.values()):
+        console.print()
+        say(console, f"Letter bias: {plain_percent(replies.position_bias)}% of the answers would have to move.", "bold")
+        rows = [
+            [
+                *(letter, plain_percent(own.chosen / total), plain_percent(own.keyed / total)),
+                plain_percent(own.right / own.keyed if own.keyed else None),
+                chance_of(own.p),
+            ]
+            for letter, own in replies.letters.items()
+        ]
+        print_table(console, ["letter", "chosen", "keyed", "acc where keyed", "p, Holm"], rows)
+    for task, siding in replies.sidings.items():
+        side = "the inverse" if siding.with_inverse > siding.with_key else "the key"
+        verdict = f"sides with {side}" if siding.p < _SIGNIFICANT else "shows no clear side"
+        console.print()
+        say(console, f"On {TASK_NAMES[task]} rows keyed BCA or CAB, the model {verdict}.", "bold")
+        say(
+            console,
+            f"Of {counted(siding.samples, 'answer')} where both were offered, {siding.with_key:,} chose the key and "
+            f"{siding.with_inverse:,} its inverse. The inverse's share: {percent(siding.inverse_share)}, "
+            f"p {chance_of(siding.p)}.",
+        )

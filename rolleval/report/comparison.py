@@ -1,0 +1,92 @@
+"""A comparison as terminal tables."""
+
+from rich.console import Console
+
+from rolleval.analysis.comparison import BenchmarkDifference, Comparison, Difference, Flip
+from rolleval.report.figures import chance_of, percent, plain_percent
+from rolleval.report.terminal import print_table, say
+from rolleval.text import excerpt
+
+_SIGNIFICANT = 0.05
+_MOST_GROUPS = 12
+_FINE_DIMENSIONS = ("subset", "release_task")
+
+
+def print_comparison(console: Console, comparison: Comparison) -> None:
+    baseline, *candidates = comparison.runs
+    say(console, f"Baseline: {baseline.model}, run {baseline.run_id}. Protocol {comparison.protocol.title}.", "bold")
+    say(console, "Scores are percentages, with their 95% intervals in brackets.", "dim")
+    for run in candidates:
+        for name, overall in run.differences.items():
+            console.print()
+            say(console, f"{run.model}, run {run.run_id}: {comparison.metric} on {name}", "bold")
+            _print_differences(console, overall)
+    for name in dict.fromkeys(name for run in comparison.runs for name in run.robustness):
+        console.print()
+        _print_robustness(console, comparison, name)
+    for warning in comparison.warnings:
+        say(console, f"Warning: {warning}", "yellow")
+
+
+def _print_differences(console: Console, overall: BenchmarkDifference) -> None:
+    verdict = "No clear difference" if overall.p_holm >= _SIGNIFICANT else "Better" if overall.value > 0 else "Worse"
+    say(console, f"{verdict}: {_points(overall)} on {overall.rows:,} shared rows.", "bold cyan")
+    rows, left_out = [_row("all", overall)], 0
+    for dimension, groups in overall.groups.items():
+        is_brief = len(groups) <= _MOST_GROUPS and dimension not in _FINE_DIMENSIONS
+        shown = {v: own for v, own in groups.items() if len(groups) > 1 and (is_brief or own.p_holm < _SIGNIFICANT)}
+        rows += [_row(f"{excerpt(dimension, 20)} {excerpt(value, 30)}", own) for value, own in shown.items()]
+        left_out += len(groups) - len(shown)
+    print_table(console, ["", "rows", "baseline", "this run", "difference", "gained", "lost", "p, Holm"], rows)
+    if left_out:
+        say(console, f"--json has {left_out:,} more groups.", "dim")
+    if overall.flipped:
+        console.print()
+        flips = [
+            [
+                *(
+                    "gained" if flip.candidate > flip.baseline else "lost",
+                    f"{flip.subset} row {flip.row_id}",
+                    flip.target,
+                ),
+                *_outcomes(flip),
+            ]
+            for flip in overall.flipped
+        ]
+        print_table(console, ["", "flipped", "key", "baseline", "this run"], flips, left=5)
+        if overall.gained + overall.lost > len(flips):
+            say(console, f"--flipped FILE writes all {overall.gained + overall.lost:,}.", "dim")
+
+
+def _outcomes(flip: Flip) -> list[str]:
+    """A row with several samples, or with a judge's mark, has no one answer that explains its score."""
+    sides = ((flip.baseline_answer, flip.baseline), (flip.candidate_answer, flip.candidate))
+    if all(score == (answer == flip.target) for answer, score in sides):
+        return [answer or "none" for answer, _ in sides]
+    return [f"{score:.0%}" for _, score in sides]
+
+
+def _points(own: Difference) -> str:
+    return f"{100 * own.value:+.1f} [{100 * own.low:+.1f}, {100 * own.high:+.1f}]"
+
+
+def _row(label: str, own: Difference) -> list[str]:
+    scores = (plain_percent(own.baseline), plain_percent(own.candidate), _points(own))
+    return [label, f"{own.rows:,}", *scores, f"{own.gained:,}", f"{own.lost:,}", chance_of(own.p_holm)]
+
+
+def _print_robustness(console: Console, comparison: Comparison, name: str) -> None:
+    runs = [(run, run.robustness[name]) for run in comparison.runs if name in run.robustness]
+    releases = sorted({release for _, own in runs for release in own.releases})
+    rows = [
+        [
+            excerpt(run.model, 30),
+            *(percent(own.releases[release]) if release in own.releases else "-" for release in releases),
+            *("-" if value is None else f"{value:.3f}" for value in (own.rs_i, own.rs_ii, own.rs_ii_normalised)),
+        ]
+        for run, own in runs
+    ]
+    say(console, f"{name}: acc over releases, and robustness, on each run's own rows", "bold")
+    print_table(console, ["model", *releases, "RS-I", "RS-II", "RS-II/mean"], rows)
+    if all(own.rs_i is None for _, own in runs):
+        say(console, "RS-I needs the models' public scores: --public FILE.", "dim")

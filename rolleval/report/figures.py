@@ -1,0 +1,17 @@
+"""How figures are written in every table."""
+
+from rolleval.results import Metric
+
+
+def percent(metric: Metric | None) -> str:
+    if metric is None:
+        return "unscored"
+    return f"{100 * metric.value:.1f} [{100 * metric.low:.1f}, {100 * metric.high:.1f}]"
+
+
+def plain_percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"
+
+
+def chance_of(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"

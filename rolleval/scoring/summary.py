@@ -1,0 +1,124 @@
+"""From tallies to a benchmark's metrics, overall and by group."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import fsum
+from typing import Any
+
+from rolleval.benchmarks.base import Benchmark
+from rolleval.results import STATUSES, BenchmarkResult, GroupResult, LetterResult, Metric, Sample, Verdicts
+from rolleval.scoring.intervals import Rows, mean_of_rows, mean_of_subsets
+from rolleval.scoring.tally import Cell, Tally
+from rolleval.store.protocol import Aggregation
+
+MISSING_GROUP = "(missing)"
+MOST_GROUP_VALUES = 200
+
+_DISPUTED_ROWS = 10
+
+_Cells = list[tuple[Cell, int]]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a run reports besides its benchmark's own metrics."""
+
+    sample: Sample | None = None
+    is_rotated: bool = False
+    is_judged: bool = False
+    aggregation: Aggregation = "rows"
+
+
+def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) -> BenchmarkResult:
+    cells = [cell for tally in tallies for cell in tally.cells.items()]
+    taken = sum(count for _, count in cells) / wanted.sample.population if wanted.sample else 0.0
+    groups: dict[str, dict[str, GroupResult]] = {}
+    for dimension in dict.fromkeys(name for cell, _ in cells for name, _ in cell.groups):
+        members: dict[str, _Cells] = defaultdict(list)
+        for cell, count in cells:
+            members[dict(cell.groups).get(dimension, MISSING_GROUP)].append((cell, count))
+        by_subset = benchmark.has_subsets and dimension != "subset"
+        if benchmark.has_subsets or len(members) <= MOST_GROUP_VALUES:
+            groups[dimension] = {
+                value: GroupResult(**_figures(benchmark, members[value], wanted, by_subset, taken))
+                for value in sorted(members)
+            }
+    letters = letter_results(sum((tally.choices for tally in tallies), Counter()))
+    return BenchmarkResult(
+        title=benchmark.title,
+        sample=wanted.sample,
+        letters=letters,
+        position_bias=position_bias(letters),
+        verdicts=_verdicts(tallies) if wanted.is_judged else None,
+        groups=groups,
+        **_figures(benchmark, cells, wanted, benchmark.has_subsets, taken),
+    )
+
+
+def letter_results(choices: Mapping[tuple[str | None, str | None], int]) -> dict[str, LetterResult]:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for (key, answer), count in choices.items():
+        if key and answer and len(key) == len(answer) == 1:
+            counts[answer]["chosen"] += count
+            counts[key]["keyed"] += count
+            counts[key]["right"] += count * (key == answer)
+    return {
+        letter: LetterResult(**{name: counts[letter][name] for name in LetterResult.model_fields})
+        for letter in in_alphabet_order(counts)
+    }
+
+
+def in_alphabet_order(letters: Mapping[str, object]) -> list[str]:
+    return sorted(letters, key=lambda letter: letter.replace("Ё", "ЕЁ"))
+
+
+def position_bias(letters: Mapping[str, LetterResult]) -> float | None:
+    total = sum(letter.keyed for letter in letters.values())
+    return sum(abs(letter.chosen - letter.keyed) for letter in letters.values()) / (2 * total) if total else None
+
+
+def _verdicts(tallies: Sequence[Tally]) -> Verdicts:
+    counts = {name: sum(t.verdicts[name] for t in tallies) for name in Verdicts.model_fields if name != "disputed_rows"}
+    disputed = dict.fromkeys(row_id for tally in tallies for row_id in tally.disputed_rows)
+    return Verdicts(**counts, disputed_rows=list(disputed)[:_DISPUTED_ROWS])
+
+
+def _figures(benchmark: Benchmark, cells: _Cells, wanted: Wanted, by_subset: bool, taken: float) -> dict[str, Any]:
+    counts = {status: sum(cell.score.statuses[at] * n for cell, n in cells) for at, status in enumerate(STATUSES)}
+    keyed = [(cell.odds, count) for cell, count in cells if cell.odds]
+    scored = sum(count for _, count in keyed)
+    names = [*benchmark.metrics, *["judge_score"] * wanted.is_judged, *["acc_all_rotations"] * wanted.is_rotated]
+    metrics = {name: mean_of_rows(rows, taken) if (rows := _rows(cells, name, taken)) else None for name in names}
+    if by_subset:
+        metrics["acc_subset_mean"] = _mean_over(benchmark, cells, "subsets", taken)
+        if wanted.aggregation != "rows":
+            metrics["protocol_score"] = _mean_over(benchmark, cells, wanted.aggregation, taken)
+    return {
+        "rows": sum(count for _, count in cells),
+        "samples": sum(counts.values()),
+        **counts,
+        "scored": scored,
+        "metrics": metrics,
+        "chance": fsum(odds.chance * count for odds, count in keyed) / scored if scored else None,
+        "ceiling": fsum(odds.ceiling * count for odds, count in keyed) / scored if scored else None,
+    }
+
+
+def _rows(cells: _Cells, metric: str, taken: float) -> list[Rows]:
+    # A random sample's only error is which rows were drawn, and each was drawn on its own.
+    return [
+        Rows(value, count, sum(cell.score.statuses), None if taken else cell.shared_answer)
+        for cell, count in cells
+        if (value := getattr(cell.score, metric)) is not None
+    ]
+
+
+def _mean_over(benchmark: Benchmark, cells: _Cells, level: Aggregation, taken: float) -> Metric | None:
+    by_subset: dict[str, _Cells] = defaultdict(list)
+    for cell, count in cells:
+        by_subset[cell.subset].append((cell, count))
+    subsets = {name: rows for name, members in by_subset.items() if (rows := _rows(members, "acc", taken))}
+    sizes = Counter(map(benchmark.task_of, subsets))
+    weights = [1 / sizes[benchmark.task_of(name)] if level == "tasks" else 1.0 for name in subsets]
+    return mean_of_subsets(list(subsets.values()), weights) if subsets else None
