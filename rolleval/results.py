@@ -153,8 +153,9 @@ class Prompting(Record):
 
 class JudgeResult(Record):
     model: str
-    has_own_prompt: bool
-    """It was given with `--judge-prompt`."""
+    prompt_digest: str | None
+    scale: tuple[float, ...] | None
+    """These two are those of `--judge-prompt`."""
     asked: int
     usage: Usage
     billed: Usage

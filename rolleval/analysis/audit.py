@@ -1,10 +1,10 @@
 """`rolleval audit`: the faults in a dataset's rows, and what a run's replies show."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from rolleval.analysis.bias import Choice, Replies, bias_in, choice_of
 from rolleval.analysis.faults import Count, Faults, added_up, count_faults
-from rolleval.benchmarks.arxivroll_repairs import INVERSES
 from rolleval.benchmarks.base import Benchmark, Row
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.sources.resolve import PinnedBenchmark, resolve
@@ -12,38 +12,13 @@ from rolleval.config import DataConfig
 from rolleval.pipeline.prepare import check_definitions
 from rolleval.pipeline.questions import Questions, rows_under
 from rolleval.pipeline.shards import Shard, shards_by_shelf
-from rolleval.results import BenchmarkResult, LetterResult, Metric, ProtocolName, Record, RunResult
-from rolleval.scoring.intervals import share
-from rolleval.scoring.paired import holm, sign_test
+from rolleval.results import ProtocolName, Record, RunResult
 from rolleval.store import runs
 from rolleval.store.datasets import rows_path
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, name_of
 from rolleval.store.protocol import Protocol
 from rolleval.store.samples import sample_tables
-
-
-class LetterBias(LetterResult):
-    p: float
-    """That the letter would be chosen so much more or less often than it is keyed by chance, corrected by Holm."""
-
-
-class Siding(Record):
-    """Samples whose keyed order is BCA or CAB, and that offer it and its inverse equally often."""
-
-    samples: int
-    with_key: int
-    with_inverse: int
-    inverse_share: Metric | None
-    """Among those that chose one of the two."""
-    p: float
-
-
-class Replies(Record):
-    letters: dict[str, LetterBias]
-    position_bias: float | None
-    sidings: dict[str, Siding]
-    """By task."""
 
 
 class BenchmarkAudit(Faults):
@@ -81,9 +56,9 @@ def audit_run(store: Store, manifest: Manifest) -> Audit:
     shards = [shard for own in shards_by_shelf(manifest).values() for shard in own]
     for name, figures in result.benchmarks.items():
         own = sorted((shard for shard in shards if shard.benchmark == name), key=lambda shard: shard.number)
-        sides: dict[str, Counter[str]] = defaultdict(Counter)
-        audit = _audit(benchmark_named(name), _rows_noting_sides(questions, own, answers, sides))
-        benchmarks[name] = audit.model_copy(update={"replies": _replies(figures, sides)})
+        choices: dict[str, list[Choice]] = defaultdict(list)
+        audit = _audit(benchmark_named(name), _rows_noting_choices(questions, own, answers, choices))
+        benchmarks[name] = audit.model_copy(update={"replies": bias_in(choices.values(), figures)})
     return Audit(run_id=manifest.run_id, protocol=result.protocol, benchmarks=benchmarks)
 
 
@@ -99,43 +74,21 @@ def _answers(store: Store, result: RunResult) -> _Answers:
     return answers
 
 
-def _rows_noting_sides(
-    questions: Questions, shards: list[Shard], answers: _Answers, sides: dict[str, Counter[str]]
+def _rows_noting_choices(
+    questions: Questions, shards: list[Shard], answers: _Answers, choices: dict[str, list[Choice]]
 ) -> Iterator[tuple[str, Row]]:
+    """A row's choices are noted under the key of its first question."""
+    first_keys: dict[int, str] = {}
     for shard in shards:
         benchmark = benchmark_named(shard.benchmark)
         letters = answers[shard.benchmark, shard.subset, shard.repeat, shard.rotation]
         for question in questions.load(shard):
-            row, letter = question.row, letters.get(shard.first_row + shard.places[question.place])
-            if benchmark.has_subsets and (side := _side_of(benchmark, row, letter)):
-                sides[benchmark.task_of(shard.subset)][side] += 1
             if not shard.repeat and not shard.rotation:
-                yield shard.subset, row
-
-
-def _side_of(benchmark: Benchmark, row: Row, letter: str | None) -> str | None:
-    options, keyed = benchmark.options(row), row.inputs[row.target or ""]
-    # A guess would favour whichever of the two is offered more often.
-    if not letter or keyed not in INVERSES or options.count(keyed) != options.count(INVERSES[keyed]):
-        return None
-    return {keyed: "key", INVERSES[keyed]: "inverse"}.get(row.inputs[letter], "neither")
-
-
-def _replies(figures: BenchmarkResult, sides: dict[str, Counter[str]]) -> Replies:
-    letters = figures.letters
-    chances = holm([sign_test(own.chosen - own.right, own.keyed - own.right) for own in letters.values()])
-    sidings = {
-        task: Siding(
-            samples=own.total(),
-            with_key=own["key"],
-            with_inverse=own["inverse"],
-            inverse_share=share(own["inverse"], both) if (both := own["key"] + own["inverse"]) else None,
-            p=sign_test(own["key"], own["inverse"]),
-        )
-        for task, own in sides.items()
-    }
-    biases = {name: LetterBias(**dict(own), p=p) for (name, own), p in zip(letters.items(), chances, strict=True)}
-    return Replies(letters=biases, position_bias=figures.position_bias, sidings=sidings)
+                first_keys[question.place] = question.key
+                yield shard.subset, question.row
+            letter = letters.get(shard.first_row + shard.places[question.place])
+            if choice := choice_of(benchmark, shard.subset, question.row, letter):
+                choices[first_keys[question.place]].append(choice)
 
 
 def _audit(benchmark: Benchmark, rows: Iterable[tuple[str, Row]]) -> BenchmarkAudit:

@@ -57,6 +57,8 @@ class ComparedRun(Record):
     model: str
     differences: dict[str, BenchmarkDifference]
     """By benchmark. The baseline has none."""
+    unshared: dict[str, int]
+    """The baseline's scored rows that this run lacks, by benchmark."""
     robustness: dict[str, Robustness]
 
 
@@ -79,15 +81,19 @@ class _Place(NamedTuple):
 def compare(
     store: Store, references: Sequence[str], metric: str, public: PublicScores | None, on_flip: Callable[[Flip], None]
 ) -> Comparison:
-    baseline, *candidates = compared = [finished_run(store, reference) for reference in references]
+    baseline, *candidates = compared = [finished_run(store, reference, metric) for reference in references]
     for candidate in candidates:
-        check_comparable(baseline, candidate)
+        check_comparable(baseline, candidate, metric)
     differences: dict[_Place, Difference] = {}
     flips: dict[tuple[int, str, bool], list[Flip]] = defaultdict(list)
     base_scores = scores_of(store, baseline, metric) if candidates else {}
+    base_rows, shared = Counter[str](), Counter[tuple[int, str]]()
+    for (name, _), rows in base_scores.items():
+        base_rows[name] += len(rows)
     for number, candidate in enumerate(candidates, 1):
         pairs = list(pairs_of(base_scores, scores_of(store, candidate, metric)))
         _check_pairs(pairs, baseline, candidate, metric)
+        shared.update((number, pair.benchmark) for pair in pairs)
         differences |= {place: _difference(own) for place, own in _grouped(number, pairs, baseline).items()}
         for flip in _flips(candidate.result.run_id, pairs):
             on_flip(flip)
@@ -102,6 +108,9 @@ def compare(
             run_id=run.result.run_id,
             model=run.result.model,
             differences=_by_benchmark(number, differences, flips),
+            unshared={
+                name: lacking for name, rows in base_rows.items() if number and (lacking := rows - shared[number, name])
+            },
             robustness={
                 name: robustness_of(figures, (public or {}).get(run.result.model.lower(), {}))
                 for name, figures in run.result.benchmarks.items()
@@ -110,7 +119,11 @@ def compare(
         )
         for number, run in enumerate(compared)
     ]
-    warnings = [*_differing_settings(baseline, candidates), *(_without_public_scores(described) if public else ())]
+    warnings = [
+        *_unshared_rows(described),
+        *_differing_settings(baseline, candidates),
+        *(_without_public_scores(described) if public else ()),
+    ]
     return Comparison(metric=metric, protocol=baseline.result.protocol, runs=described, warnings=warnings)
 
 
@@ -191,6 +204,12 @@ def _by_benchmark(
         for place, overall in differences.items()
         if place.run == run and place.dimension is None
     }
+
+
+def _unshared_rows(described: Sequence[ComparedRun]) -> Iterator[str]:
+    for run in described:
+        if lacking := [f"{rows:,} of {name}" for name, rows in run.unshared.items()]:
+            yield f"Run {run.run_id} lacks rows that the baseline has, which are left out: {', '.join(lacking)}."
 
 
 def _differing_settings(baseline: Run, candidates: Sequence[Run]) -> Iterator[str]:

@@ -48,24 +48,28 @@ class Pair(NamedTuple):
     candidate: Scored
 
 
-def finished_run(store: Store, reference: str) -> Run:
+def finished_run(store: Store, reference: str, metric: str) -> Run:
     manifest = runs.find_run(store, reference)
     result = runs.read_result(store, manifest)
-    if not result.complete:
+    has_every_answer = result.judge and result.benchmarks and not any(b.failed for b in result.benchmarks.values())
+    if not result.complete and (metric == "judge_score" or not has_every_answer):
         raise InputError(
-            f"run {manifest.run_id} is incomplete, and its missing rows would count as wrong. "
+            f"run {manifest.run_id} is incomplete, and what it lacks would bend the scores. "
             f"To finish it: {result.resume_command}"
         )
     return Run(manifest, result)
 
 
-def check_comparable(baseline: Run, candidate: Run) -> None:
+def check_comparable(baseline: Run, candidate: Run, metric: str) -> None:
     first, second = baseline.result, candidate.result
     both = f"runs {first.run_id} and {second.run_id}"
     if first.protocol != second.protocol:
         titles = [first.protocol.title, second.protocol.title]
         reason = f"different definitions of {titles[0]}" if len(set(titles)) == 1 else " and ".join(titles)
         raise InputError(f"{both} do not compare: their protocols are {reason}")
+    judges = {judge and (judge.model, judge.prompt_digest, judge.scale) for judge in (first.judge, second.judge)}
+    if metric == "judge_score" and len(judges - {None}) > 1:
+        raise InputError(f"{both} do not compare on judge_score: their judges, prompts or scales differ")
     known = {(b.name, s.name): (b.split, s.revision) for b in baseline.manifest.benchmarks for s in b.subsets}
     for benchmark in candidate.manifest.benchmarks:
         for subset in benchmark.subsets:

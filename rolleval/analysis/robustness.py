@@ -48,9 +48,9 @@ def robustness_of(figures: BenchmarkResult, public: Mapping[str, float]) -> Robu
 
 
 def read_public_scores(location: str) -> PublicScores:
-    """Shares, or percentages if any is above 1 or has a percent sign."""
+    """All are shares, or all are percentages."""
     scores: PublicScores = {}
-    percentages = []
+    kinds: set[str] = set()
 
     def take(raw: RawRow) -> None:
         model, domain, text = (required_text(raw, name).strip() for name in ("model", "domain", "score"))
@@ -62,10 +62,15 @@ def read_public_scores(location: str) -> PublicScores:
             raise BrokenRowError(f"the score {quoted(text)} is neither a share nor a percentage")
         if scores.setdefault(model.lower(), {}).setdefault(fold(domain), score) != score:
             raise BrokenRowError(f"{quoted(model)} has another score for {quoted(domain)} already")
-        percentages.append(score > 1 or text.endswith("%"))
+        kind = "percentage" if score > 1 or text.endswith("%") else "share"
+        kinds.update([kind] if score else [])
+        if len(kinds) > 1:
+            raise BrokenRowError(
+                f"{quoted(text)} looks like a {kind}, unlike the scores above. Write % after percentages"
+            )
 
     read_side_table(location, ("model", "domain", "score"), take)
     if not scores:
         raise InputError(f"{location} has no scores")
-    unit = 100 if any(percentages) else 1
+    unit = 100 if "percentage" in kinds else 1
     return {model: {domain: score / unit for domain, score in own.items()} for model, own in scores.items()}

@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any
 
 from rolleval.config import RunConfig
+from rolleval.errors import InputError
 from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.pipeline.attempt import Attempt, Progress
 from rolleval.pipeline.parts import shared_run
@@ -147,6 +148,9 @@ def resumed(location: str, reference: str, changes: Mapping[str, Any]) -> Execut
     store = open_store(location)
     manifest = runs.find_run(store, reference)
     result = runs.read_result(store, manifest)
+    if (result.resume_command or "").startswith("rolleval rescore "):
+        # Its cap and its key were those of that command, and not the run's.
+        raise InputError(f"run {manifest.run_id} lacks only the verdicts of a rescoring. Run: {result.resume_command}")
     manifest = runs.as_scored(store, manifest, result)
     attempt = Attempt(config_to_resume(manifest, changes))
     log.info("Run %s is already complete." if result.complete else "Resuming run %s.", manifest.run_id)

@@ -12,6 +12,9 @@ Message = dict[str, str]
 RawRow = Mapping[str, Any]
 """A row as a file holds it, with its field names folded by `fields.fold`."""
 
+TEXT_ID = "id"
+"""The field of a row's `meta` for an id that is no number. It travels with the groups, and is none."""
+
 
 def prompt_bytes(messages: Sequence[Message]) -> int:
     texts = [message["content"] for message in messages]

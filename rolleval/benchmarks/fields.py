@@ -13,6 +13,7 @@ from rolleval.text import excerpt
 
 MAX_ROW_CHARS = 2_000_000
 MAX_NESTING = 32
+WHOLE_NUMBER = r"-?[0-9]{1,18}"
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 

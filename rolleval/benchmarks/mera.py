@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from rolleval.benchmarks.base import Benchmark, BrokenRowError, RawRow, Row
-from rolleval.benchmarks.fields import fold, nested, quoted, required_text, scalar_text
+from rolleval.benchmarks.fields import WHOLE_NUMBER, fold, nested, quoted, required_text, scalar_text
 from rolleval.store.manifest import canonical_json, digest_of
 from rolleval.text import excerpt
 
@@ -64,7 +64,7 @@ class Mera(Benchmark):
             )
         meta = {name: _group_value(value) for name, value in nested(raw, "meta").items()}
         row_id = meta.pop("id", "")
-        if not re.fullmatch(r"-?[0-9]{1,18}", row_id):
+        if not re.fullmatch(WHOLE_NUMBER, row_id):
             raise BrokenRowError(f"meta.id must be a whole number, not {quoted(row_id)}")
         if "outputs" not in raw:
             raise BrokenRowError('the field outputs is missing (a withheld key is "")')

@@ -1,13 +1,14 @@
 """A benchmark that a few lines define: questions with one right option each."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from string import ascii_uppercase
 from typing import Any
 
-from rolleval.benchmarks.base import Benchmark, BrokenRowError, RawRow, Row
-from rolleval.benchmarks.fields import fold, quoted, scalar_text
+from rolleval.benchmarks.base import TEXT_ID, Benchmark, BrokenRowError, RawRow, Row
+from rolleval.benchmarks.fields import WHOLE_NUMBER, fold, quoted, scalar_text
 from rolleval.benchmarks.templates import filled
 from rolleval.text import excerpt
 
@@ -26,8 +27,8 @@ class Item:
     """The place of the right option, from 0. None where it is withheld."""
     groups: Mapping[str, Any] = field(default_factory=dict)
     """Scores are broken down by each of these."""
-    id: int | None = None
-    """The row's place in its file, unless given."""
+    id: int | str | None = None
+    """Without a whole number here, the row's place in its file is its `row_id`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,22 +58,16 @@ class MultipleChoice:
         )
 
 
-def place_of(answer: str, options: Sequence[str], labels: Sequence[str] = ()) -> int | None:
-    """An answer is an option's letter, its column's name, or its text, in that order."""
-    if not answer.strip():
-        return None
-    for names in (ascii_uppercase[: len(options)], labels):
-        if (label := fold(answer[:100]).strip("().")) in (folded := [fold(name) for name in names]):
-            return folded.index(label)
+def place_by_label(answer: str, labels: Sequence[str]) -> int | None:
+    label, folded = fold(answer[:100]).strip("()."), [fold(name) for name in labels]
+    return folded.index(label) if label in folded else None
+
+
+def place_by_text(answer: str, options: Sequence[str]) -> int | None:
     for clean in (str.strip, lambda text: text.strip().casefold()):
         if clean(answer) in (texts := list(map(clean, options))):
             return texts.index(clean(answer))
-    advice = ""
-    if answer.strip().isdecimal():
-        advice = (
-            ". A number could count from 0 or from 1: name the column answer_index (from 0) or answer_number (from 1)"
-        )
-    raise BrokenRowError(f"the answer {quoted(answer)} is not the letter or the text of one of the options{advice}")
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,15 +111,19 @@ class _Defined(Benchmark):
             raise BrokenRowError(f"option {empty[0]} is empty")
         if item.answer is not None and (type(item.answer) is not int or item.answer not in range(len(options))):
             raise BrokenRowError(f"the answer is not one of the row's {len(options)} options")
-        if item.id is not None and (type(item.id) is not int or abs(item.id) >= 10**18):
-            raise BrokenRowError(f"the id must be a whole number, not {quoted(item.id)}")
+        row_id = scalar_text(item.id, "the id").strip()
+        is_number = re.fullmatch(WHOLE_NUMBER, row_id)
         inputs = {"question": question, **dict(zip(letters, options, strict=True))}
         target = None if item.answer is None else letters[item.answer]
-        meta = {name: value for name, value in groups.items() if value}
-        return Row(position if item.id is None else item.id, None, inputs, letters, target, meta)
+        meta = {name: value for name, value in (groups | {TEXT_ID: "" if is_number else row_id}).items() if value}
+        return Row(int(row_id) if is_number else position, None, inputs, letters, target, meta)
 
     def read_key(self, row: Row, value: Any) -> str | None:
-        place = place_of(scalar_text(value, "the key"), self.options(row))
+        key = scalar_text(value, "the key")
+        if (place := place_by_label(key, row.letters)) is None and key.strip():
+            raise BrokenRowError(
+                f"the key {quoted(key)} is not one of the row's Latin letters, {', '.join(row.letters)}"
+            )
         return None if place is None else row.letters[place]
 
     def fields(self, row: Row) -> Mapping[str, str]:

@@ -79,6 +79,9 @@ def compare(
     with output.sink(flipped, "--flipped") if flipped else nullcontext() as file:
         write = csv_writer(file, list(comparison.Flip.model_fields)) if file else lambda _: None
         found = comparison.compare(opened, references, metric, scores, lambda flip: write([dict(flip).values()]))
+    for run in found.runs if fail_if_worse is not None else ():
+        if absent := run.unshared.keys() - run.differences.keys():
+            raise InputError(f"--fail-if-worse cannot check {min(absent)}: run {run.run_id} has none of its rows")
     if json:
         output.print_json(found.model_dump(mode="json"))
     else:

@@ -29,6 +29,7 @@ ENDED = ("completed", "expired", "cancelled", "failed")
 _PASSING = (Cause.TRANSIENT, Cause.THROTTLED, Cause.OVERLOADED, Cause.UNREACHABLE)
 _FIRST_CONTACT_SECONDS = 3
 _MOST_LISTED = 2000
+_LOOKS_SECONDS = (0, 3, 10)
 
 T = TypeVar("T")
 
@@ -76,9 +77,11 @@ class BatchApi:
 
         def send() -> Batch:
             nonlocal is_repeat
-            # A request whose response was lost may have worked.
-            if is_repeat and (found := self._find(file_id)):
-                return found
+            # A request whose response was lost may have worked, and the list may lag behind.
+            for pause in _LOOKS_SECONDS if is_repeat else ():
+                self._stop.wait(pause)
+                if found := self._find(file_id):
+                    return found
             is_repeat = True
             return self._sdk.batches.create(input_file_id=file_id, endpoint=self._route, completion_window="24h")
 
@@ -90,8 +93,8 @@ class BatchApi:
     def retrieve(self, batch_id: str) -> Batch:
         return self._patiently(lambda: self._sdk.batches.retrieve(batch_id), has_field="status")
 
-    def results(self, file_id: str) -> Iterator[tuple[str, Completion | Fault]]:
-        """By `custom_id`, from an output file or an error file. A line that cannot be read is left out."""
+    def results(self, file_id: str, count: int) -> Iterator[tuple[str, Completion | Fault]]:
+        """By `custom_id`, from an output file or an error file. A download with fewer than `count` is tried again."""
         with tempfile.TemporaryFile() as file:
 
             def download() -> None:
@@ -99,12 +102,12 @@ class BatchApi:
                 file.truncate()
                 with self._sdk.files.with_streaming_response.content(file_id) as response:
                     file.writelines(response.iter_bytes())
+                if (found := sum(1 for _ in _results_in(file))) < count:
+                    raise ValueError(f"the file {file_id} holds {found:,} of the batch's {count:,} results")
 
             self._patiently(download)
-            file.seek(0)
-            for line in map(parsed, file):
-                if isinstance(line, dict) and isinstance(line.get("custom_id"), str):
-                    yield line["custom_id"], self._outcome(line)
+            for line in _results_in(file):
+                yield line["custom_id"], self._outcome(line)
 
     def _outcome(self, line: dict[str, Any]) -> Completion | Fault:
         response = line.get("response")
@@ -140,3 +143,8 @@ class BatchApi:
             if fault.cause not in _PASSING or not has_time or self._stop.wait(max(wait, fault.retry_after or 0)):
                 raise BatchApiError(fault)
             wait = min(2 * wait, 10)
+
+
+def _results_in(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+    file.seek(0)
+    return (line for line in map(parsed, file) if isinstance(line, dict) and isinstance(line.get("custom_id"), str))

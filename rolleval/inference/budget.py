@@ -20,6 +20,7 @@ class Budget:
         self._most_reply_tokens = max_tokens
         self._most_added_tokens = _TEMPLATE_TOKENS
         self._last_cost: float | None = None
+        self._lost = 0.0
 
     def most_for(self, prompt_bytes: int, *, is_batched: bool = False) -> float:
         prompt_tokens = prompt_bytes + self._most_added_tokens
@@ -31,19 +32,26 @@ class Budget:
         return has_room
 
     def settle(self, reserved: float, prompt_bytes: int, outcome: Completion | Fault) -> None:
-        self.left += reserved - self._cost(reserved, prompt_bytes, outcome)
+        cost = self._cost(reserved, prompt_bytes, outcome)
+        self.left += reserved - cost
+        self._lost += cost if isinstance(outcome, Fault) else 0
 
     def stop_the_run(self, most: float) -> None:
+        lost = f" Replies that were lost on the way count as {dollars(self._lost)}." if self._lost else ""
         self._stop.request(
             f"Stopped at --max-cost {dollars(self._cap)}: one more request could cost up to {dollars(most)}, "
-            f"and {dollars(max(0, self.left))} is left. Resume with a higher --max-cost."
+            f"and {dollars(max(0, self.left))} is left.{lost} Resume with a higher --max-cost."
         )
 
     def stop_without_usage(self) -> None:
-        self._stop.request("The endpoint reports no token counts, so --max-cost cannot be kept. Run without it.")
+        self._stop.request(
+            "The endpoint reports no token counts, so --max-cost cannot be kept. Start a new run without it."
+        )
 
     def _cost(self, reserved: float, prompt_bytes: int, outcome: Completion | Fault) -> float:
         if isinstance(outcome, Fault):
+            if usage := outcome.aborted:
+                return self._price.of(usage.prompt_tokens or 0, usage.cached_tokens or 0, usage.completion_tokens or 0)
             # These were probably generated and billed, though they never arrived.
             if outcome.cause is Cause.CUT:
                 return self._last_cost or reserved

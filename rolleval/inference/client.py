@@ -36,6 +36,7 @@ class ChatClient:
 
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
         self._endpoint = endpoint
+        self.max_tokens = settings.max_tokens
         self._dialect = Dialect(settings)
         base = urlsplit(endpoint.base_url)
         self._url = URL(base._replace(path=base.path + endpoint.route).geturl())

@@ -11,7 +11,7 @@ from rolleval.inference.endpoint import Endpoint
 from rolleval.inference.guard import Guard
 from rolleval.inference.outage import Outage
 from rolleval.inference.pacing.limiter import Limiter, Ticket
-from rolleval.inference.pacing.rates import Rates
+from rolleval.inference.pacing.rates import Rates, tokens_in
 from rolleval.inference.responses import Cause, Completion, Fault
 from rolleval.inference.retries import Request, Resolution, RetryPolicy, Verdict
 from rolleval.inference.stop import Stop
@@ -39,7 +39,7 @@ class Dispatcher:
         self._guard = guard
         self._budget = budget
         self._stop = stop
-        self._rates = Rates(endpoint.rpm, endpoint.tpm)
+        self._rates = Rates(endpoint.rpm, endpoint.tpm, client.max_tokens)
         self._outage = Outage()
         self._policy = RetryPolicy(endpoint.max_retries, guard, self._outage)
         self._due_again: deque[Entry] = deque()
@@ -53,15 +53,19 @@ class Dispatcher:
             if (wait := max(self.limiter.opens_at, self._rates.opens_at, self._outage.opens_at) - now) > 0:
                 self._timer = self._timer or asyncio.get_running_loop().call_later(min(wait, 1), self._wake)
                 return
-            request, reserved = queue[0][0], 0.0
+            # Neighbouring rows may share a fault, so an outage is tested with the farthest one.
+            is_probe = self._outage.since is not None
+            entry = queue.pop() if is_probe else queue.popleft()
+            request, reserved = entry[0], 0.0
             if self._budget and not self._budget.reserve(reserved := self._budget.most_for(request.prompt_bytes)):
+                queue.appendleft(entry)
                 # Those in flight will mostly cost less than is held for them.
                 if not self.limiter.in_flight:
                     self._budget.stop_the_run(reserved)
                 return
             self._outage.on_send(now)
             counted = self._rates.on_send(now, request.prompt_bytes)
-            task = asyncio.create_task(self._try(queue.popleft(), self.limiter.on_send(now), reserved, counted))
+            task = asyncio.create_task(self._try(entry, self.limiter.on_send(now), reserved, counted))
             self.tasks.add(task)
             task.add_done_callback(self._forget)
 
@@ -118,10 +122,14 @@ class Dispatcher:
     ) -> None:
         if isinstance(outcome, Completion):
             self.limiter.on_reply(now)
-            if outcome.prompt_tokens is not None:
-                reply_tokens = outcome.completion_tokens or 0
-                self._rates.on_usage(counted, request.prompt_bytes, outcome.prompt_tokens, reply_tokens)
-        elif outcome.cause is Cause.THROTTLED or (outcome.cause in _LOAD_SIGNS and self._outage.since is None):
+            reply_tokens = outcome.completion_tokens or tokens_in(
+                len(outcome.reply or "") + len(outcome.reasoning or "")
+            )
+            prompt_tokens = outcome.prompt_tokens or tokens_in(request.prompt_bytes)
+            self._rates.on_usage(counted, request.prompt_bytes, prompt_tokens, reply_tokens)
+            return
+        self._rates.on_fault(counted, request.prompt_bytes)
+        if outcome.cause is Cause.THROTTLED or (outcome.cause in _LOAD_SIGNS and self._outage.since is None):
             self.limiter.on_refusal(ticket, now, outcome.retry_after)
         else:
             self.limiter.on_fault(now)

@@ -39,6 +39,8 @@ class Fault:
     cause: Cause
     message: str
     retry_after: float | None = None
+    aborted: "Completion | None" = None
+    """What was generated, and billed, before it failed."""
 
     @property
     def is_refusal(self) -> bool:
@@ -83,7 +85,7 @@ def interpret(status: int, headers: Mapping[str, str], body: bytes, secret: str 
     document = parsed(body)
     if status == 200 and (completion := _completion(document)):
         if completion.finish_reason in _FAILED_FINISHES:
-            return Fault(Cause.TRANSIENT, f"the generation ended with {completion.finish_reason}")
+            return Fault(Cause.TRANSIENT, f"the generation ended with {completion.finish_reason}", aborted=completion)
         return completion
     if secret:
         # Before the message is shortened, which could leave a part of the key behind.

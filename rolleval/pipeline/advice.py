@@ -94,6 +94,8 @@ def about_the_protocol(manifest: Manifest) -> Iterator[str]:
         yield f"There are no shots for {' or '.join(without)}, so --shots does not apply there."
     if prompting.repeats > 1 and not manifest.settings.temperature:
         yield "At temperature 0, --repeats mostly gets the same reply each time. Give --temperature."
+    elif prompting.repeats > 1 and "seed" in manifest.settings.extra_body:
+        yield "With a seed in the request, --repeats mostly gets the same reply each time."
 
 
 def _about_ceilings(results: Mapping[str, BenchmarkResult]) -> Iterator[str]:

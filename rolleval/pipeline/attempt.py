@@ -99,7 +99,7 @@ class Attempt:
 
     def unscored(self, store: Store, manifest: Manifest, stopped: str | None = None) -> RunResult:
         result = runs.unscored_result(store, manifest, stopped or self.stop.reason, self.config)
-        if not self.only_rescores:
-            return result
-        command = (result.resume_command or "").replace(" resume ", " rescore ", 1)
-        return result.model_copy(update={"resume_command": command})
+        command = (result.resume_command or "").replace(" resume ", " rescore ", self.only_rescores)
+        counts = self.progress.counts
+        figures = {"asked": counts.asked - self.asked_of_judge, "retries": counts.retries, "seconds": self.seconds}
+        return result.model_copy(update={"resume_command": command, **figures})

@@ -25,6 +25,7 @@ from rolleval.pipeline.plan import Plan
 from rolleval.pipeline.requests import api_endpoint, budget_for, guard_for, requests_of
 from rolleval.store.answers import Answer, Shelf
 from rolleval.store.batches import BatchLedger, Order, Receipt
+from rolleval.store.epochs import record_epoch
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
 from rolleval.text import counted, excerpt
@@ -68,7 +69,7 @@ class Batcher:
         self._awaited: dict[str, tuple[Order, str]] = {}
         """Orders and their batches' ids, by name."""
         self._most_requests = batch_api.MOST_REQUESTS
-        self._is_queue_short = False
+        self._is_queue_short = self._has_explained_rounds = False
         self._fewest_missing, self._idle_rounds = plan.to_ask + 1, 0
 
     def goes_on(self, plan: Plan) -> bool:
@@ -91,6 +92,8 @@ class Batcher:
                 most_dollars=laid_out.most_dollars,
                 groups=list(laid_out.groups.values()),
             )
+            # So that the same command without --fresh goes on with this batch.
+            record_epoch(self._store, self._manifest)
             name = self._ledger.add(order)
             batch = self._api.create(order.input_file_id)
             self._ledger.note_created(name, Receipt(batch_id=batch.id, status=batch.status))
@@ -160,6 +163,12 @@ class Batcher:
                 if budget and not budget.reserve(most):
                     if not has_begun and not under_way:
                         budget.stop_the_run(most)
+                    elif not self._has_explained_rounds:
+                        self._has_explained_rounds = True
+                        log.warning(
+                            "--max-cost covers only some rows at the most that they can cost, so the rest follow in "
+                            "further rounds of up to a day each. A lower --max-tokens makes the rounds larger."
+                        )
                     self._awaited |= under_way
                     return
                 has_begun = True
@@ -170,8 +179,10 @@ class Batcher:
         groups = {key: group for group in order.groups for key in group.prompt_bytes}
         unsaved: dict[Shelf, list[Answer]] = defaultdict(list)
         chars = 0
-        for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
-            for key, outcome in self._api.results(file_id):
+        # Only replies are paid for, so only they must all be there.
+        replies = batch.request_counts.completed if batch.request_counts else 0
+        for file_id, count in ((batch.output_file_id, replies), (batch.error_file_id, 0)):
+            for key, outcome in self._api.results(file_id, count) if file_id else ():
                 group = groups.pop(key, None)
                 if not group or not self._is_final(outcome, group.sent, group.prompt_bytes[key]):
                     continue
@@ -226,6 +237,9 @@ class Batcher:
             self._stop.request(reason, is_bad_input=not self._guard.replies)
         elif batch.status == "cancelled" and was_watched:
             self._stop.request(f"Batch {batch.id} was cancelled. What it had finished is stored.")
+        elif self._is_queue_short:
+            # Another job may have filled the queue for a while.
+            self._most_requests = min(batch_api.MOST_REQUESTS, self._most_requests * 3 // 2 + 1)
 
 
 def _state_of(batch: Batch) -> str:

@@ -32,6 +32,11 @@ def draft_judge(config: RunConfig, benchmarks: list[Benchmark], *, will_ask: boo
     if config.judge_scale and not config.judge_prompt:
         raise InputError("--judge-scale needs --judge-prompt: the built-in prompt uses each benchmark's own scale")
     prompt = _read_prompt(Path(config.judge_prompt).expanduser()) if config.judge_prompt else None
+    scale = config.judge_scale or (scale_in(prompt) if prompt else None)
+    if prompt and not scale:
+        raise InputError(
+            f"{config.judge_prompt} has no lines like `0: wrong` and `1: right`, so give its marks: --judge-scale 0,1"
+        )
     own = _own_config(config)
     own = own if own.api_url or not will_ask else choose_backend(own)
     model = identify(own)
@@ -40,7 +45,7 @@ def draft_judge(config: RunConfig, benchmarks: list[Benchmark], *, will_ask: boo
         settings=Settings(temperature=0, max_tokens=own.max_tokens, extra_body={}),
         epoch=current_epoch(Store(config.store), model.folder),
         prompt=prompt,
-        scale=config.judge_scale or (scale_in(prompt) if prompt else None),
+        scale=scale,
         price=price_of(own.model, own.api_url, own.price),
         config=own.model_dump(mode="json", include={"model", "api_url", "max_tokens", *LOCAL_SETTINGS}),
     )

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePath
 
-from rolleval.benchmarks.base import BrokenRowError, RawRow, Row
+from rolleval.benchmarks.base import TEXT_ID, BrokenRowError, RawRow, Row
 from rolleval.benchmarks.catalog import benchmark_named
-from rolleval.benchmarks.fields import fold, nested, quoted, scalar_text
+from rolleval.benchmarks.fields import WHOLE_NUMBER, fold, nested, quoted, scalar_text
 from rolleval.benchmarks.sources.side_tables import cell, read_side_table
 from rolleval.benchmarks.stored_rows import pinned_rows
 from rolleval.errors import InputError
@@ -24,7 +24,10 @@ Keys = dict[str, dict[int, str]]
 def read_keys(store: Store, manifest: Manifest, references: Sequence[str]) -> Keys:
     """Each reference is FILE or NAME=FILE. The keys that the run has been given before stay, unless replaced."""
     rows = {
-        selected.name: {row.row_id: row for row in pinned_rows(store, selected.name, selected.subsets[0])}
+        selected.name: {
+            row.meta.get(TEXT_ID, str(row.row_id)): row
+            for row in pinned_rows(store, selected.name, selected.subsets[0])
+        }
         for selected in manifest.benchmarks
         if not benchmark_named(selected.name).has_subsets
     }
@@ -50,14 +53,14 @@ def _split(reference: str, withheld: Sequence[str]) -> tuple[str | None, str]:
     return candidates[0] if len(candidates) == 1 else None, reference
 
 
-def _take(rows: dict[str, dict[int, Row]], name: str | None, keys: Keys, raw: RawRow) -> None:
+def _take(rows: dict[str, dict[str, Row]], name: str | None, keys: Keys, raw: RawRow) -> None:
     name = next((scalar_text(raw[column], column).strip().lower() for column in _DATASET if column in raw), name)
     if name not in rows:
         problem = f"the run has no dataset {quoted(name)} to take keys" if name else "ids repeat between datasets"
         raise BrokenRowError(f"{problem}. Give --keys NAME=FILE, or a column dataset, with one of: {', '.join(rows)}")
     given = nested(raw, "meta").get("id") if "meta" in raw and "id" not in raw else cell(raw, _ID)
     row_id = scalar_text(given, "id").strip()
-    row = rows[name].get(int(row_id)) if re.fullmatch(r"-?[0-9]{1,18}", row_id) else None
+    row = rows[name].get(str(int(row_id)) if re.fullmatch(WHOLE_NUMBER, row_id) else row_id)
     if not row:
         raise BrokenRowError(f"{name} has no row with the id {quoted(row_id)}")
     if not (key := benchmark_named(name).read_key(row, cell(raw, _KEY))):

@@ -14,7 +14,7 @@ from rolleval.results import BenchmarkResult, JudgeResult, RunResult, Sample
 from rolleval.scoring.summary import Wanted, summarise
 from rolleval.store import runs
 from rolleval.store.files import Store
-from rolleval.store.manifest import Manifest
+from rolleval.store.manifest import Manifest, digest_of
 
 
 def summaries(manifest: Manifest, findings: list[Findings]) -> dict[str, BenchmarkResult]:
@@ -96,7 +96,8 @@ def _judge_result(manifest: Manifest, findings: list[Findings], attempt: Attempt
     bills = [found.judges_bill for found in findings]
     return JudgeResult(
         model=judge.model.name,
-        has_own_prompt=judge.prompt is not None,
+        prompt_digest=judge.prompt and digest_of(judge.prompt, 8),
+        scale=judge.scale,
         asked=attempt.asked_of_judge,
         usage=usage_of(bills, price),
         billed=usage_of(bills, price, only_own=True),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rolleval.benchmarks.base import Benchmark, Message, Row
 from rolleval.benchmarks.catalog import benchmark_named
+from rolleval.benchmarks.odds import Odds, odds_of
 from rolleval.benchmarks.rotation import rotated, rotations_of
 from rolleval.benchmarks.shots import shots_for
 from rolleval.benchmarks.stored_rows import WHOLE_PART, load_rows, pinned_rows
@@ -88,6 +89,11 @@ class Questions:
         benchmark = benchmark_named(shard.benchmark)
         pattern = self._patterns.get(benchmark.task_of(shard.subset))
         return [grade(benchmark, question.row, answer, pattern) for question, answer in answered]
+
+    def odds(self, shard: Shard, row: Row) -> Odds | None:
+        odds = odds_of(benchmark := benchmark_named(shard.benchmark), shard.subset, row)
+        is_blind = self._manifest.protocol.name == "evalscope" and benchmark.task_of(shard.subset) == "c"
+        return odds._replace(ceiling=odds.chance) if odds and is_blind else odds
 
     def _shots_of(self, name: str) -> list[Row]:
         if name not in self._shots:

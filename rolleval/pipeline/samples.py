@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from rolleval.benchmarks.catalog import benchmark_named
-from rolleval.benchmarks.odds import Odds, odds_of
+from rolleval.benchmarks.odds import Odds
 from rolleval.pipeline.bill import Bill
 from rolleval.pipeline.judging import Hearing, JudgeQuestions, judging_of
 from rolleval.pipeline.questions import Question, Questions
@@ -117,7 +117,7 @@ class _Scorer:
             tally.choices[row.target, grade.answer] += 1
             if not (kept := rows.get(question.place)):
                 groups = tuple(benchmark.groups(shard.subset, row).items())
-                kept = rows[question.place] = _Row(groups, odds_of(benchmark, shard.subset, row), [], [])
+                kept = rows[question.place] = _Row(groups, self._questions.odds(shard, row), [], [])
             kept.keys.append(question.key)
             kept.grades.append(grade)
             verdict = hearing.tries[-1][1] if hearing and hearing.tries else None

@@ -63,6 +63,7 @@ class _Check:
         self.problems: list[Problem] = []
         self.replies = self.replied_keys = 0
         self._store, self._paths, self._repair = store, paths, repair
+        self._damaged = [path for path in paths if path.startswith("damaged/")]
         self._row_counts: dict[str, int] = {}
         self._answer_ids: NDArray[np.bytes_] = np.empty(0, "S16")
 
@@ -100,6 +101,9 @@ class _Check:
                     self._note(path, f"{lack}; `rolleval fetch` or a run with the same --data brings it back")
             elif isinstance(record, RunResult):
                 self._check_scoring(path, record)
+                manifest = f"runs/{record.run_id}/manifest.json"
+                if manifest not in self._paths and f"damaged/{manifest}.damaged" not in self._damaged:
+                    self._note(path, f"it needs {manifest}, which is missing")
 
     def _parts_under(self, folder: str) -> list[str]:
         start, end = (bisect_left(self._paths, bound) for bound in (folder, f"{folder}\U0010ffff"))
@@ -113,8 +117,14 @@ class _Check:
             return None
 
     def _note(self, path: str, problem: str, *, is_damaged: bool = False) -> None:
+        self._damaged += [path] * is_damaged
+        if path.endswith(".order.json"):
+            problem += ". Without it, the rows of the batch in the .created.json beside it are submitted again"
         if is_moved := is_damaged and self._repair:
             self._store.set_aside(path)
+            if epoch := re.fullmatch(r"answers/[^/]+/epoch-(\d+)\.json", path):
+                # Its name keeps the answers that --fresh set aside from coming back.
+                self._store.put_record(path, EpochRecord(epoch=int(epoch[1]), identity={}))
         self.problems.append(Problem(path=path, problem=problem, set_aside=is_moved))
 
     def _count_rows(self, path: str) -> int:
@@ -161,7 +171,8 @@ class _Check:
             for subset, place, mark in zip(*table.select(["subset", "place", "acc"]).to_pydict().values(), strict=True):
                 marks[name][subset, place].append(mark or 0.0)
             used = np.array(table["answer_id"].drop_null().to_pylist(), "S16")
-            lost += int((self._answer_ids.searchsorted(used) == self._answer_ids.searchsorted(used, "right")).sum())
+            if not self._has_lost_answers(table["subset"][0].as_py()):
+                lost += int((self._answer_ids.searchsorted(used) == self._answer_ids.searchsorted(used, "right")).sum())
         for name, figures in result.benchmarks.items():
             right = figures.scored * acc.value if (acc := figures.metrics["acc"]) else 0
             is_same = all(counts[name, status] == getattr(figures, status) for status in STATUSES)
@@ -169,10 +180,9 @@ class _Check:
                 # Without its metrics the scoring does not count, and a resume scores the run again.
                 self._note(metrics_path, f"its figures for {name} are not those of its samples", is_damaged=True)
                 return
-        # Samples hold their replies, so they stay valid when damaged answers have been set aside.
-        if lost and not self._has_lost_answers():
+        if lost:
             self._note(metrics_path, f"{lost:,} of its samples name an answer that the store no longer has")
 
-    def _has_lost_answers(self) -> bool:
-        moved = (path.removeprefix("damaged/") for path in self._paths if path.startswith("damaged/"))
-        return any(path.startswith("answers/") for path in (*moved, *(problem.path for problem in self.problems)))
+    def _has_lost_answers(self, subset: str) -> bool:
+        """Samples hold their replies, so they stay valid when damaged answers have been set aside."""
+        return any(re.fullmatch(rf"(damaged/)?answers/.+/{re.escape(subset)}/[^/]+", path) for path in self._damaged)

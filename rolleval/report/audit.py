@@ -2,7 +2,8 @@
 
 from rich.console import Console
 
-from rolleval.analysis.audit import Audit, BenchmarkAudit, Replies
+from rolleval.analysis.audit import Audit, BenchmarkAudit
+from rolleval.analysis.bias import Replies
 from rolleval.analysis.faults import FAULTS, Faults
 from rolleval.benchmarks.arxivroll import TASK_NAMES
 from rolleval.report.figures import chance_of, percent, plain_percent

@@ -9,6 +9,7 @@ from rolleval.results import (
     STATUSES,
     BenchmarkResult,
     GroupResult,
+    JudgeResult,
     Preview,
     Price,
     Prompting,
@@ -146,7 +147,7 @@ def _print_benchmark(console: Console, name: str, result: BenchmarkResult, run: 
     samples = f" in {result.samples:,} samples" if result.samples != result.rows else ""
     say(console, f"{counted(result.rows, 'row')}{samples}: {counts}{keyed}")
     if result.verdicts and run.judge and result.scored:
-        _print_verdicts(console, result, result.verdicts, run.judge.model)
+        _print_verdicts(console, result, result.verdicts, run.judge)
     if sample := result.sample:
         settings = f"--precision {sample.precision:g} --seed {sample.seed}"
         say(console, f"They are a random sample of {sample.population:,} ({settings}).")
@@ -172,10 +173,11 @@ def _prompting(prompting: Prompting) -> str:
     return ", ".join(way for way, is_used in ways.items() if is_used)
 
 
-def _print_verdicts(console: Console, result: BenchmarkResult, verdicts: Verdicts, judge: str) -> None:
+def _print_verdicts(console: Console, result: BenchmarkResult, verdicts: Verdicts, judge: JudgeResult) -> None:
+    scale = f" on your prompt's scale ({', '.join(f'{mark:g}' for mark in judge.scale)})" if judge.scale else ""
     say(
         console,
-        f"The judge {judge} marked {verdicts.judged:,} and failed on {verdicts.judge_failed:,}; "
+        f"The judge {judge.model} marked {verdicts.judged:,}{scale} and failed on {verdicts.judge_failed:,}; "
         f"{verdicts.no_reply:,} had no reply to send.",
     )
     other = "exact_match" if "exact_match" in result.metrics else "acc"

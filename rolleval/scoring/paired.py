@@ -27,10 +27,10 @@ def difference(clusters: Sequence[Cluster]) -> tuple[float, float, float]:
 
 
 def mcnemar(clusters: Sequence[Cluster]) -> float:
-    """Exact where every gain is one whole row. Otherwise the normal form, with each cluster's gain as one draw."""
+    """Exact where all gains and losses have one size. Otherwise the normal form, over clusters."""
     changed = [cluster for cluster in clusters if abs(cluster.gain) > 1e-9]
-    if all(abs(cluster.gain) == 1 for cluster in changed):
-        return sign_test(*(sum(c.times for c in changed if c.gain == sign) for sign in (1, -1)))
+    if len({round(abs(cluster.gain), 9) for cluster in changed}) <= 1:
+        return sign_test(*(sum(c.times for c in changed if c.gain * sign > 0) for sign in (1, -1)))
     gain = fsum(cluster.gain * cluster.times for cluster in changed)
     normal = erfc(abs(gain) / sqrt(2 * fsum(cluster.gain**2 * cluster.times for cluster in changed)))
     # No test of signs can do better than all of them agreeing.

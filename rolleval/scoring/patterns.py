@@ -18,8 +18,8 @@ class AnswerPattern:
         match = (
             next(iter(deque(self.pattern.finditer(text), 1)), None) if self.takes_last else self.pattern.search(text)
         )
-        captured = next((group for group in match.groups() if group), match[0]) if match else ""
-        letters = self._letters_in(captured, offered)
+        captures = (match.groups("") or [match[0]]) if match else ()
+        letters = next((found for text in captures if (found := self._letters_in(text, offered))), None)
         if letters and letters <= set(offered) and (multiple or len(letters) == 1):
             return Reading("answered", "; ".join(letter for letter in offered if letter in letters))
         return Reading("truncated" if finish_reason == "length" else "unparsed")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import fsum
 from typing import Any
 
-from rolleval.benchmarks.base import Benchmark
+from rolleval.benchmarks.base import TEXT_ID, Benchmark
 from rolleval.results import STATUSES, BenchmarkResult, GroupResult, LetterResult, Metric, Sample, Verdicts
 from rolleval.scoring.intervals import Rows, mean_of_rows, mean_of_subsets
 from rolleval.scoring.tally import Cell, Tally
@@ -32,9 +32,13 @@ class Wanted:
 
 def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) -> BenchmarkResult:
     cells = [cell for tally in tallies for cell in tally.cells.items()]
+    verdicts = _verdicts(tallies) if wanted.is_judged else None
+    if verdicts and not verdicts.judged and verdicts.judge_failed + verdicts.missing:
+        # The zeros of the rows without a reply would be all that is left.
+        cells = [(cell._replace(score=cell.score._replace(judge_score=None)), count) for cell, count in cells]
     taken = sum(count for _, count in cells) / wanted.sample.population if wanted.sample else 0.0
     groups: dict[str, dict[str, GroupResult]] = {}
-    for dimension in dict.fromkeys(name for cell, _ in cells for name, _ in cell.groups):
+    for dimension in dict.fromkeys(name for cell, _ in cells for name, _ in cell.groups if name != TEXT_ID):
         members: dict[str, _Cells] = defaultdict(list)
         for cell, count in cells:
             members[dict(cell.groups).get(dimension, MISSING_GROUP)].append((cell, count))
@@ -50,7 +54,7 @@ def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) ->
         sample=wanted.sample,
         letters=letters,
         position_bias=position_bias(letters),
-        verdicts=_verdicts(tallies) if wanted.is_judged else None,
+        verdicts=verdicts,
         groups=groups,
         **_figures(benchmark, cells, wanted, benchmark.has_subsets, taken),
     )

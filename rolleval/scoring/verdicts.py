@@ -38,9 +38,8 @@ _MEANINGS = {
 _REMINDER = "\n\nEnd your response with one line, SCORE: <mark>, where the mark is one of {marks}."
 
 _NUMBER = r"-?[0-9]{1,9}(?:[.,][0-9]{1,9})?"
-# In "1/2" and "1 out of 2" the mark is the first number.
-_MARK = re.compile(rf"(?<![\w.,])({_NUMBER})(?: ?(?:/|out of|из) ?{_NUMBER})?(?!\w)")
-_LABEL = re.compile(r"\b(?:score|mark|оценка|балл)[*_ ]{0,4}[:=][\s*_`\[(]{0,20}", re.I)
+_MARK = re.compile(rf"(?<![\w.,])({_NUMBER})(?: ?(?:/|out of|из) ?({_NUMBER}))?(?!\w)")
+_LABEL = re.compile(r"""\b(?:score|mark|оценка|балл)[*_" ]{0,4}[:=](?:[\s*_`"$<{\[(]|\\boxed){0,20}""", re.I)
 _RUBRIC_LINE = re.compile(r"^[ \t*-]{0,9}([0-9]{1,3}(?:[.,][0-9]{1,3})?)\**[ \t]{0,3}[:=—–-] ", re.M)
 _TAIL_CHARS = 4000
 
@@ -67,18 +66,22 @@ def read_verdict(
 ) -> float | None:
     """From 0 to 1, or None if it is cut, unmarked, or off the scale."""
     text = final_reply(reply)[-_TAIL_CHARS:]
-    marks = [mark for label in _LABEL.finditer(text) if (mark := _MARK.match(text[label.end() : label.end() + 60]))]
-    if not marks and (takes_last_number or _MARK.fullmatch(text.strip("*`. \n"))):
-        marks = list(_MARK.finditer(text.strip("*`. \n")))
-    if finish_reason == "length" or not marks or (last := _number(marks[-1][1])) not in scale:
+    # Only the last label: an earlier one may be the judge quoting the reply.
+    *before_labels, rest = _LABEL.split(text)
+    mark = _MARK.match(rest) if before_labels else _MARK.fullmatch(rest.strip("*`. \n"))
+    if not mark and takes_last_number:
+        mark = next(reversed(list(_MARK.finditer(rest))), None)
+    if finish_reason == "length" or not mark:
         return None
-    return (last - min(scale)) / (max(scale) - min(scale))
+    # As in "1 out of 2".
+    value = _number(mark[1]) * max(scale) / out_of if (out_of := _number(mark[2] or "0")) else _number(mark[1])
+    return (value - min(scale)) / (max(scale) - min(scale)) if value in scale else None
 
 
 def scale_in(template: str) -> tuple[float, ...] | None:
-    """From lines such as `2: The answer is right.`"""
+    """From lines such as `2: The answer is right.` A list that has no 0 is more likely one of steps."""
     marks = sorted({_number(mark) for mark in _RUBRIC_LINE.findall(template)})
-    return tuple(marks) if len(marks) > 1 else None
+    return tuple(marks) if len(marks) > 1 and marks[0] == 0 else None
 
 
 def _number(text: str) -> float:

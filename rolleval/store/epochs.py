@@ -19,7 +19,7 @@ def current_epoch(store: Store, model_folder: str) -> int:
 
 
 def record_epoch(store: Store, manifest: Manifest) -> None:
-    """Called before a run's first reply is stored, so that a `--fresh` run that got none sets nothing aside.
+    """Called before a run's first reply or batch is stored: a `--fresh` run that gets neither sets nothing aside.
 
     The file also says whose answers the folder holds. Two writers of one epoch write the same bytes.
     """

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import rolleval
-from rolleval.cli.entry import without_key
+from rolleval.cli.entry import without_keys
 from rolleval.results import STATUSES
 from testkit.endpoint import error
 from testkit.rows import published_counts, write_rows
@@ -53,7 +53,7 @@ def test_sample_is_three_benchmarks_and_no_real_score(prefect, endpoint, cli):
         "sample_newreasoning": 6,
     }
     assert list(benchmarks["sample_arxivrollbench"]["groups"]["task"]) == ["c", "p", "s"]
-    assert list(benchmarks["sample_rubin"]["groups"]) == ["is_easy", "is_phrase_ending", "type", "year"]
+    assert list(benchmarks["sample_rubin"]["groups"]) == ["is_easy", "is_phrase_ending", "type", "year", "instruction"]
 
 
 def test_a_terminal_gets_a_progress_bar(prefect, flags, endpoint):
@@ -158,7 +158,10 @@ def test_a_broken_row_in_the_last_file_stops_everything_before_any_request(cli, 
 
 
 def test_the_key_is_taken_out_of_the_arguments_and_still_sent(prefect, flags, endpoint):
-    assert without_key(["run", "--api-key=a", "--json", "--api-key", "b"]) == (["run", "--json"], "b")
+    assert without_keys(["run", "--api-key=a", "--json", "--api-key", "b"]) == (
+        ["run", "--json"],
+        {"ROLLEVAL_API_KEY": "b"},
+    )
     seen = set()
     endpoint.behaviour = lambda call: seen.add(call.headers["Authorization"])
     assert finish(start("run", *flags, "--api-key", "sk-given", env={"OPENAI_API_KEY": "sk-other"})).returncode == 0

@@ -109,7 +109,23 @@ def test_rows_that_always_fail_are_not_submitted_for_ever(evaluate, endpoint):
 def test_a_short_queue_gets_smaller_batches(evaluate, endpoint):
     too_many = Ending("failed", error_code="token_limit_exceeded")
     endpoint.ending = lambda _, lines: too_many if len(lines) > 20 else Ending()
-    assert (evaluate(batch=True).complete, sizes(endpoint)) == (True, [60, 30, 15, 15, 15, 15])
+    assert evaluate(batch=True).complete
+    assert (sizes(endpoint)[:4], sum(size for size in sizes(endpoint) if size <= 20)) == ([60, 30, 15, 23], 60)
+
+
+def test_a_download_that_lacks_results_is_never_taken_for_the_whole(evaluate, endpoint, store):
+    endpoint.after = lambda request: FAULTS["HTML 200"](None) if request.path.endswith("content") else None
+    assert "holds 0 of the batch's 60 results" in evaluate(batch=True, max_retries=0).stopped
+    endpoint.after = lambda _: None
+    assert (rolleval.resume(store=store).complete, sizes(endpoint)) == (True, [60])
+
+
+def test_a_fresh_batch_is_collected_by_the_same_command_without_fresh(evaluate, endpoint):
+    evaluate()
+    endpoint.after = lambda request: error(402, "Pay up.") if request.method == "GET" else None
+    evaluate(batch=True, fresh=True)
+    endpoint.after = lambda _: None
+    assert (evaluate(batch=True).reused, sizes(endpoint)) == (0, [60])
 
 
 def test_the_cap_counts_what_is_submitted(evaluate, endpoint):

@@ -6,6 +6,7 @@ from rolleval import InputError, RunConfig
 from rolleval.inference.prices import price_of
 from rolleval.results import Price
 from rolleval.text import dollars
+from testkit.endpoint import FAULTS
 from tests.support import samples_of
 
 # A reply costs $3 and may cost $10.
@@ -74,6 +75,12 @@ def test_a_raised_cap_is_not_forgotten_by_the_command_that_resumes(evaluate, cli
     assert (raised.returncode, raised.json()["billed"]["dollars"]) == (1, 42)
     assert raised.stderr.endswith("--max-cost 50\n")
     assert cli("show", "latest", "--store", store).stderr.endswith("--max-cost 50\n")
+
+
+def test_an_aborted_generation_counts_toward_the_cap(evaluate, endpoint):
+    endpoint.behaviour = lambda call: FAULTS["abort"](call) if endpoint.requests % 2 else None
+    stopped = evaluate(**BY_REPLY, max_cost=50, concurrency=1)
+    assert (endpoint.requests, "lost on the way count as $21.00" in stopped.stopped) == (14, True)
 
 
 def test_parts_share_the_cap(evaluate, endpoint):

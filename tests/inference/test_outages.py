@@ -84,6 +84,13 @@ def test_a_gateway_that_answers_for_an_absent_server_is_an_outage_too(evaluate, 
     assert endpoint.requests < 120
 
 
+def test_a_block_of_rows_that_always_fail_is_no_outage(evaluate, endpoint, tmp_path):
+    many = write_rows(tmp_path / "many", {"2024b_cs_s": 100, "2025a_cs_s": 25, "2026a_cs_p": 300})
+    endpoint.behaviour = lambda call: FAULTS["500"](call) if "[2025a_cs_s" in call.prompt else None
+    result = evaluate(data={FULL: many}, max_retries=1, concurrency=1)
+    assert (result.stopped, result.benchmarks[FULL].answered) == (None, 400)
+
+
 def test_an_endpoint_that_stays_away_stops_the_run(evaluate, endpoint, store, monkeypatch):
     monkeypatch.setattr("rolleval.inference.retries.SECONDS_A_RETRY", 0.1)
     endpoint.behaviour = lambda call: FAULTS["500"](call) if len(endpoint.reply_times) >= 10 else None

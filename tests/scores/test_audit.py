@@ -72,6 +72,15 @@ def test_a_runs_replies_show_its_side_and_its_letter_bias(evaluate, endpoint, au
     assert side in audit("latest").stdout
 
 
+def test_asking_again_adds_no_evidence(evaluate, audit):
+    def chances(**settings):
+        evaluate(data={FULL: shared("data/arxivroll")}, subsets="*_s", **settings)
+        replies = audit("latest", "--json").json()["benchmarks"][FULL]["replies"]
+        return [own["p"] for own in (*replies["letters"].values(), replies["sidings"]["s"])]
+
+    assert chances(repeats=3) == pytest.approx(chances())
+
+
 def test_bad_input(audit):
     assert "did you mean rubin" in audit("rubn").stderr
     assert "has no runs" in audit("latest").stderr

@@ -40,7 +40,8 @@ def test_differences_are_paired_on_the_shared_rows(evaluate, endpoint, compare, 
     with (tmp_path / "flips.csv").open(encoding="utf-8-sig") as file:
         flipped = {(row["subset"], int(row["row_id"])) for row in csv.DictReader(file)}
     assert flipped == {row for row, gain in gains.items() if gain}
-    assert found["warnings"][0].endswith("differs from the baseline in temperature.")
+    assert found["warnings"][0].endswith(f"left out: 20 of {FULL}.")
+    assert found["warnings"][1].endswith("differs from the baseline in temperature.")
 
 
 def test_the_gate(evaluate, endpoint, compare):
@@ -67,6 +68,7 @@ def test_refusals_give_the_reason(evaluate, endpoint, compare, rows, tmp_path):
     assert "protocols are standard v1 and repaired v1" in reason(first, evaluate(protocol="repaired"))
     assert "no row on which both have acc" in reason(first, evaluate(subsets=["2025a_*"]))
     assert "no row on which both have judge_score" in reason(first, first, "--metric", "judge_score")
+    assert "cannot check sample_" in reason(evaluate(datasets=[FULL, "sample"]), first, "--fail-if-worse", 0.5)
     edited = []
     for level in ("rows", "subsets"):
         (tmp_path / "mine.toml").write_text(f'aggregation = "{level}"')
@@ -94,5 +96,7 @@ def test_trend_and_robustness(evaluate, compare, tmp_path):
     )
     assert own["releases"] == {name: group.metrics["acc"].model_dump() for name, group in groups["release"].items()}
     assert "no score of m in math" in found["warnings"][0]
+    (tmp_path / "public.csv").write_text("model,domain,score\nm,cs,72\nm,math,0.85\n")
+    assert "line 3: '0.85' looks like a share" in compare(result, "--public", "public.csv").stderr
     (tmp_path / "public.csv").write_text("model,domain,score\nm,cs,high\n")
     assert "public.csv, line 2: the score 'high'" in compare(result, "--public", "public.csv").stderr

@@ -144,11 +144,13 @@ def test_a_judge_at_the_models_provider_shares_its_batches(judged):
         ({"judge_prompt": "absent.txt"}, "cannot read the judge's prompt absent.txt"),
         ({"judge_prompt": "lacking.txt"}, r"lacks the placeholder \{answer\}"),
         ({"judge_prompt": "unknown.txt"}, r"has the placeholder \{reply\}"),
+        ({"judge_prompt": "steps.txt"}, "give its marks: --judge-scale"),
         ({"price": "1,1", "max_cost": 1}, "--judge-price"),
     ],
 )
 def test_bad_input_costs_no_request(judged, endpoint, tmp_path, changes, words):
     (tmp_path / "lacking.txt").write_text("{reference_answer}")
+    (tmp_path / "steps.txt").write_text("1 - read {reference_answer}\n2 - read {answer}")
     (tmp_path / "unknown.txt").write_text("{reply}")
     with pytest.raises(InputError, match=words):
         judged(**changes)

@@ -25,6 +25,8 @@ FORMS = {
     "bars.csv": "question,choices,answer_index,topic\nCapital?,Rome | Oslo | Bern,1,maps\n2 + 2?,4|5,0,sums\n",
     "cells.csv": "question,options,answer_number,topic\n"
     'Capital?,"[""Rome"",""Oslo"",""Bern""]",2,maps\n2 + 2?,"[4,5]",1,sums\n',
+    "pandas.csv": "question,options,answer_text,topic\n"
+    """Capital?,"['Rome' 'Oslo'\n 'Bern']",Oslo,maps\n2 + 2?,"['4', '5']",4,sums\n""",
     "lists.json": json.dumps(RECORDS),
     "lists.parquet": parquet(RECORDS),
 }
@@ -37,6 +39,15 @@ def test_every_layout_gives_the_same_rows(store, tmp_path, name):
         ({"question": "Capital?", "A": "Rome", "B": "Oslo", "C": "Bern"}, "B", {"topic": "maps"}),
         ({"question": "2 + 2?", "A": "4", "B": "5"}, "A", {"topic": "sums"}),
     ]
+
+
+def test_a_passage_every_option_and_an_id_of_text_are_kept(evaluate, cli, store, tmp_path):
+    (tmp_path / "mine.csv").write_text("id,context,question,А,Б,В,Г,Д,Е,Ё,Ж,answer\nq1,Text.,Q?,1,2,3,4,5,6,7,8,\n")
+    (tmp_path / "keys.csv").write_text("id,key\nq1,g")
+    (sample,) = samples_of(evaluate(datasets="mine", data={"mine": "mine.csv"}))
+    assert "Text.\n\nQ?" in sample["prompt"] and sample["prompt"].endswith("G) 7\nH) 8")
+    figures = cli("rescore", "latest", "--keys", "keys.csv", "--store", store, "--json").json()["benchmarks"]["mine"]
+    assert (sample["groups"], figures["scored"], figures["groups"]) == ('{"id":"q1"}', 1, {})
 
 
 def test_a_set_runs_with_its_other_columns_as_groups(prefect, endpoint, cli, store, tmp_path):
@@ -59,7 +70,12 @@ def test_a_set_runs_with_its_other_columns_as_groups(prefect, endpoint, cli, sto
     ("text", "words"),
     [
         ("question,A,B,answer\nQ,x,y,1", "line 2: the answer '1' .* answer_index"),
-        ("question,A,B,answer\nQ,x,y,C", "line 2: the answer 'C' is not"),
+        ("question,A,B,answer\nQ,x,y,C", "line 2: the answer 'C' names none"),
+        ("question,choices,answer\nQ,2|3|1|0,1", "line 2: the answer '1' can be read in more than one way"),
+        ("question,option_1,option_2,answer\nQ,2,3,2", "line 2: the answer '2' can be read in more than one way"),
+        ("question,A,B,answer\nQ,B,A,A", "line 2: the answer 'A' can be read in more than one way"),
+        ("question,A,B,D,answer\nQ,x,y,z,A", "line 2: the column d looks like an option"),
+        ("question,options,answer\nQ,['x' 'y,A", "line 2: options begins like a list"),
         ("question,A,B,answer_index\nQ,x,y,2", "line 2: the answer is not one of the row's 2 options"),
         ("question,A,B,answer_number\nQ,x,y,0", "line 2: the answer is not one of"),
         ("question,A,B,C,answer\nQ,x,,z,A", "line 2: option B is empty"),

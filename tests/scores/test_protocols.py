@@ -41,6 +41,7 @@ def test_evalscope_sends_evalscopes_own_messages(evaluate, endpoint, real):
     assert hashlib.sha256("\n".join(sorted(seen)).encode()).hexdigest()[:16] == "f7164e2432e30918"
     assert {len(sample["prompt"]) for sample in samples_of(result) if sample["subset"].endswith("c")} == {307}
     assert any("Cloze prompts have no passage" in warning for warning in result.warnings)
+    assert result.benchmarks[FULL].groups["task"]["c"].ceiling == 0.25
     assert endpoint.requests == len(seen) < 821
 
 
@@ -51,7 +52,7 @@ def test_the_standard_protocol_warns_of_its_ceilings(evaluate, cli, store, real)
     assert {group.chance for group in tasks.values()} == {0.25}
     (warning,) = result.warnings
     assert "a perfect solver would score only 32% on cloze and 71% on sequencing" in warning
-    assert re.search(r"ceiling +7[01]\.\d +3[12]\.\d +100\.0", cli("show", "latest", "--store", store).stdout)
+    assert re.search(r"ceiling +7[01]\.\d +3[12]\.\d +99\.\d", cli("show", "latest", "--store", store).stdout)
 
 
 def test_repaired_keys_restore_the_papers(evaluate, real):

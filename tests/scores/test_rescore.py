@@ -44,11 +44,13 @@ def test_an_incomplete_run_is_still_not_asked(evaluate, endpoint, rescore, setti
     assert (done.returncode, endpoint.requests, "rolleval resume" in done.stderr) == (1, requests, True)
 
 
-def test_a_judge_is_added_and_stays(evaluate, endpoint, rescore, tmp_path):
+def test_a_judge_is_added_and_stays(evaluate, endpoint, rescore, cli, store, tmp_path):
     evaluate(**write_mera(tmp_path))
     with StandIn(lambda _: error(402, "Pay up.")) as judge:
         stopped = rescore("--judge-model", "j", "--judge-api-url", judge.url)
         assert (stopped.returncode, "missing: rolleval rescore" in stopped.stderr) == (1, True)
+        assert "Run: rolleval rescore" in cli("resume", "latest", "--store", store).stderr
+        assert cli("compare", "latest", "latest", "--store", store).returncode == 0
         judge.behaviour = lambda _: completion("SCORE: 0.5")
         assert rescore("--json").json()["benchmarks"]["rubin"]["metrics"]["judge_score"]["value"] == 0.5
     assert (rescore("--json").json()["judge"]["model"], endpoint.requests) == ("j", 6)

@@ -69,8 +69,9 @@ def test_the_sign_test_holds_at_the_full_sets_size():
 
 def test_with_clusters_it_is_the_normal_form():
     expected = their_mcnemar([[0, 60], [40, 0]], exact=False, correction=False).pvalue
-    assert mcnemar([Cluster(3, 3, 60), Cluster(3, -3, 40)]) == pytest.approx(expected)
-    assert mcnemar([Cluster(1, 0.25, 4)]) == binomtest(4, 4).pvalue
+    assert mcnemar([Cluster(3, 3, 60), Cluster(3, -3.00001, 40)]) == pytest.approx(expected, rel=1e-3)
+    assert mcnemar([Cluster(3, 3, 60), Cluster(3, -3, 40)]) == pytest.approx(binomtest(60, 100).pvalue)
+    assert mcnemar([Cluster(1, 0.25, 3), Cluster(1, 0.3, 1)]) == pytest.approx(binomtest(4, 4).pvalue)
 
 
 @pytest.mark.parametrize("values", [[0.03], [0.04, 0.01, 0.04, 0.9, 0.011], [0.0, 1.0, 0.3, 0.26]])

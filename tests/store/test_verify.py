@@ -54,9 +54,23 @@ def test_metrics_must_be_those_of_the_samples(evaluate, verify, store):
 
 def test_answers_that_have_vanished_are_noticed(evaluate, verify, store):
     evaluate()
+    next(store.glob("answers/**/2024b_cs_s/*.parquet")).write_bytes(b"")
+    verify("--repair")
     for part in store.glob("answers/**/2024b_q_fin_c/*.parquet"):
         part.unlink()
     assert "10 of its samples name an answer that the store no longer has" in verify().stdout
+
+
+def test_a_repair_brings_back_no_answers_that_were_set_aside(evaluate, verify, store):
+    evaluate(), evaluate(fresh=True, limit=1)
+    next(store.glob("answers/*/epoch-1.json")).write_text("{")
+    verify("--repair")
+    assert evaluate().reused == 3
+
+
+def test_a_missing_manifest_is_noticed(evaluate, verify, store):
+    (store / "runs" / evaluate().run_id / "manifest.json").unlink()
+    assert "manifest.json, which is missing" in verify().stdout
 
 
 def test_no_store(verify):

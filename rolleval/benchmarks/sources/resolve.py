@@ -15,7 +15,7 @@ from rolleval.benchmarks.sources.hub_errors import HUB_TITLES
 from rolleval.benchmarks.sources.pinning import pin
 from rolleval.benchmarks.sources.source import Offer
 from rolleval.config import DataConfig
-from rolleval.errors import InputError
+from rolleval.errors import InputError, did_you_mean
 from rolleval.store import datasets
 from rolleval.store.files import Store, absolute_location
 from rolleval.store.manifest import PinnedSubset
@@ -54,6 +54,13 @@ def resolve(store: Store, config: DataConfig, *, refresh: bool = False) -> list[
 
     With `refresh`, files given by `--data` also become what later runs use without it.
     """
+    for name in config.datasets:
+        if (
+            name not in catalog.DATASETS
+            and name not in catalog.dataset_names()
+            and (hint := did_you_mean(name, catalog.DATASETS))
+        ):
+            log.warning("%s is read as a set of your own%s.", name, hint)
     sources = [_Source(store, config, benchmark, refresh) for benchmark in chosen_benchmarks(config)]
     offered = sorted({name for source in sources if source.benchmark.has_subsets for name in source.offered})
     for pattern in config.subsets:

@@ -8,13 +8,19 @@ _BYTES_A_TOKEN = 4
 _MEMORY = 50
 
 
+def tokens_in(size: int) -> int:
+    """A guess, for an endpoint that does not say."""
+    return size // _BYTES_A_TOKEN
+
+
 class Rates:
-    def __init__(self, rpm: float | None, tpm: float | None) -> None:
+    def __init__(self, rpm: float | None, tpm: float | None, max_tokens: int) -> None:
         self._request_seconds = 60 / rpm if rpm else 0.0
         self._token_seconds = 60 / tpm if tpm else 0.0
         self._requests_due = self._tokens_due = -math.inf
         self._tokens_a_byte = 1 / _BYTES_A_TOKEN
-        self._reply_tokens = 0.0
+        self._reply_tokens = float(max_tokens)
+        """Until the first reply shows better."""
         self._replies = 0
 
     @property
@@ -27,6 +33,9 @@ class Rates:
         self._requests_due = max(self._requests_due, now - _LATE_SECONDS) + self._request_seconds
         self._tokens_due = max(self._tokens_due, now - _LATE_SECONDS) + tokens * self._token_seconds
         return tokens
+
+    def on_fault(self, counted: float, prompt_bytes: int) -> None:
+        self._tokens_due -= max(0.0, counted - prompt_bytes * self._tokens_a_byte) * self._token_seconds
 
     def on_usage(self, counted: float, prompt_bytes: int, prompt_tokens: int, reply_tokens: int) -> None:
         self._tokens_due += (prompt_tokens + reply_tokens - counted) * self._token_seconds
