@@ -1,9 +1,9 @@
 """Score stored answers, a shard at a time. This never calls a model."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from rolleval.store.answers import Answer, Shelf, key_array
 from rolleval.store.compaction import compact
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
+from rolleval.store.write_behind import writing_behind
 
 _MOST_VALUES = 100
 
@@ -67,27 +68,30 @@ def score_shards(
 ) -> Findings:
     """Score shards that share a shelf. Without a `scoring_id`, nothing is written."""
     scorer = _Scorer(store, manifest, shards[0].shelf)
-    for (name, subset, _), variants in groupby(shards, lambda shard: (shard.benchmark, shard.subset, shard.path)):
-        rows: dict[int, _Row] = {}
-        for shard in variants:
-            samples = list(scorer.samples(shard, rows))
-            if scoring_id and samples:
-                content = parquet.encode(parquet.table_of(samples, schemas.SAMPLES))
-                store.put(runs.samples_path(manifest.run_id, scoring_id, shard.number), content)
-        repeats = manifest.prompting.repeats
-        scorer.findings.tallies[name].cells.update(
-            Cell(
-                subset,
-                groups,
-                row_score(tuple(grades), repeats),
-                odds,
-                key if (key := min(keys)) in shared_keys else None,
-            )
-            for groups, odds, keys, grades in rows.values()
-        )
+    with writing_behind() as write:
+        for _, variants in groupby(shards, lambda shard: shard.path):
+            rows: dict[int, _Row] = {}
+            for shard in variants:
+                samples = list(scorer.samples(shard, rows))
+                if scoring_id and samples:
+                    path = runs.samples_path(manifest.run_id, scoring_id, shard.number)
+                    write(parquet.table_of(samples, schemas.SAMPLES), partial(store.put, path))
+            cells = _cells(shard.subset, rows.values(), manifest.prompting.repeats, shared_keys)
+            scorer.findings.tallies[shard.benchmark].cells.update(cells)
     for index in filter(None, (scorer.index, scorer.verdict_index)) if scoring_id else ():
         compact(index.parts)
     return scorer.findings
+
+
+def _cells(subset: str, rows: Iterable[_Row], repeats: int, shared_keys: Set[str]) -> Counter[Cell]:
+    alike = Counter(
+        (groups, tuple(grades), odds, key if (key := min(keys)) in shared_keys else None)
+        for groups, odds, keys, grades in rows
+    )
+    cells: Counter[Cell] = Counter()
+    for (groups, grades, odds, shared), count in alike.items():
+        cells[Cell(subset, groups, row_score(grades, repeats), odds, shared)] += count
+    return cells
 
 
 class _Scorer:

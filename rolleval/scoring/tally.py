@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -45,7 +44,6 @@ class Tally:
     disputed_rows: list[int] = field(default_factory=list)
 
 
-@lru_cache(maxsize=4096)
 def row_score(grades: tuple[Grade, ...], repeats: int = 1) -> RowScore:
     """`grades` holds all the rotations of one repeat, then those of the next."""
     rotations = len(grades) // repeats

@@ -13,6 +13,7 @@ from rolleval.benchmarks.stored_rows import StoredRow
 from rolleval.store import datasets, parquet, schemas
 from rolleval.store.files import Store
 from rolleval.store.manifest import PinnedSubset, digest_of
+from rolleval.store.write_behind import writing_behind
 
 # A part is a shard: the most that any step holds in memory at once.
 PART_ROWS = 1000
@@ -29,10 +30,11 @@ def pin(store: Store, benchmark: Benchmark, split: str, subset: str, snapshot: S
         reader = SubsetReader(benchmark, subset, snapshot.download(scratch))
         content = hashlib.sha256()
         part_rows: list[int] = []
-        for rows in _parts(reader):
-            (scratch / f"part-{len(part_rows)}").write_bytes(parquet.encode(parquet.table_of(rows, schemas.ROWS)))
-            content.update(b"".join(f"{row.row_id} {row.row_hash} ".encode() + row.meta for row in rows))
-            part_rows.append(len(rows))
+        with writing_behind() as write:
+            for rows in _parts(reader):
+                write(parquet.table_of(rows, schemas.ROWS), (scratch / f"part-{len(part_rows)}").write_bytes)
+                content.update(b"".join(f"{row.row_id} {row.row_hash} ".encode() + row.meta for row in rows))
+                part_rows.append(len(rows))
         revision = content.hexdigest()[:16]
         present = store.list(f"datasets/{benchmark.name}/{revision}")
         for part in range(len(part_rows)):
