@@ -67,7 +67,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--home", type=Path, default=Path(".tools/peers"), help="where the peers are installed")
-    parser.add_argument("--tenfold", action="store_true", help="also ten times the set, which needs 12 GB of disk")
+    parser.add_argument("--tenfold", action="store_true", help="also ten times the set, which needs some 10 GB of disk")
     options = parser.parse_args()
     for name in options.peers:
         PEERS[name].install(options.home)

@@ -8,6 +8,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.asking import ask_all, asking_in_steps
 from rolleval.flows.judging import ask_judge, set_verdicts_against_the_cap
+from rolleval.flows.scoring import score_all
 from rolleval.pipeline.advice import notices_before_asking, reuse_notice
 from rolleval.pipeline.asking import MAX_OPEN_JOBS
 from rolleval.pipeline.attempt import Attempt
@@ -15,13 +16,12 @@ from rolleval.pipeline.looks import first_look, next_look
 from rolleval.pipeline.parts import begin_part, end_part, what_is_missing
 from rolleval.pipeline.plan import Plan
 from rolleval.pipeline.prepare import config_to_resume
-from rolleval.pipeline.shards import shards_by_shelf
 from rolleval.results import RunResult
 from rolleval.store import runs
 from rolleval.store.answer_index import LostAnswersError
 from rolleval.store.files import open_store, unique_name
 from rolleval.tasks.context import CURRENT, RunContext, as_is, entered
-from rolleval.tasks.steps import merge_scores, plan_run, score_look, score_subset, share_answers
+from rolleval.tasks.steps import merge_scores, plan_run, score_look, share_answers
 
 log = logging.getLogger(__name__)
 
@@ -130,10 +130,8 @@ def _score(run: RunContext, plan: Plan) -> RunResult:
         share_answers(as_is(plan))
     ask_judge(run)
     run.attempt.progress.phase = "scoring"
-    scoring_id, findings = unique_name(), []
-    for shards in shards_by_shelf(run.manifest).values():
-        if run.attempt.stop.is_urgent:
-            return run.attempt.unscored(run.store, run.manifest)
-        findings.append(score_subset(scoring_id, as_is(shards), as_is(plan)))
+    scoring_id = unique_name()
+    if (findings := score_all(run, scoring_id, plan)) is None:
+        return run.attempt.unscored(run.store, run.manifest)
     result: RunResult = merge_scores(scoring_id, as_is(findings), as_is(plan))
     return result

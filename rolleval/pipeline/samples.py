@@ -64,10 +64,16 @@ class _Row(NamedTuple):
 
 
 def score_shards(
-    store: Store, manifest: Manifest, scoring_id: str | None, shards: list[Shard], shared_keys: Set[str]
+    store: Store,
+    manifest: Manifest,
+    scoring_id: str | None,
+    shards: list[Shard],
+    shared_keys: Set[str],
+    *,
+    keeps_damage: bool = False,
 ) -> Findings:
     """Score shards that share a shelf. Without a `scoring_id`, nothing is written."""
-    scorer = _Scorer(store, manifest, shards[0].shelf)
+    scorer = _Scorer(store, manifest, shards[0].shelf, keeps_damage)
     with writing_behind() as write:
         for _, variants in groupby(shards, lambda shard: shard.path):
             rows: dict[int, _Row] = {}
@@ -95,15 +101,16 @@ def _cells(subset: str, rows: Iterable[_Row], repeats: int, shared_keys: Set[str
 
 
 class _Scorer:
-    def __init__(self, store: Store, manifest: Manifest, shelf: Shelf) -> None:
+    def __init__(self, store: Store, manifest: Manifest, shelf: Shelf, keeps_damage: bool) -> None:
         self.findings = Findings()
-        self.index = AnswerIndex(store, shelf, manifest.run_id)
+        index_of = partial(AnswerIndex, store, run_id=manifest.run_id, read_only=keeps_damage)
+        self.index = index_of(shelf)
         self._run_id = manifest.run_id
         self._protocol = manifest.protocol_name.title
         self._questions = Questions(store, manifest)
         judging = judging_of(manifest)
         self._judge = JudgeQuestions(store, judging) if judging else None
-        self.verdict_index = AnswerIndex(store, self._judge.shelf_beside(shelf), self._run_id) if self._judge else None
+        self.verdict_index = index_of(self._judge.shelf_beside(shelf)) if self._judge else None
 
     def samples(self, shard: Shard, rows: dict[int, _Row]) -> Iterator[tuple[Any, ...]]:
         """In the order of `schemas.SAMPLES`."""

@@ -8,6 +8,7 @@ from prefect.cache_policies import NO_CACHE
 from rolleval.pipeline.merge import merge, summaries
 from rolleval.pipeline.plan import Job, Plan, copy_answers, make_plan
 from rolleval.pipeline.samples import Findings, score_shards
+from rolleval.pipeline.second_scorer import SecondScorer
 from rolleval.pipeline.shards import Shard, shards_by_shelf
 from rolleval.results import BenchmarkResult, RunResult
 from rolleval.tasks.context import CURRENT
@@ -60,9 +61,10 @@ def share_answers(plan: Plan) -> None:
 
 
 @_step(name="score", task_run_name="score {shards[0].shelf.family} {shards[0].subset}")
-def score_subset(scoring_id: str, shards: list[Shard], plan: Plan) -> Findings:
+def score_subset(scoring_id: str, shards: list[Shard], plan: Plan, second: SecondScorer | None) -> Findings:
     run = CURRENT.get()
-    return score_shards(run.store, run.manifest, scoring_id, shards, plan.shared_keys)
+    score = second.score if second else score_shards
+    return score(run.store, run.manifest, scoring_id, shards, plan.shared_keys)
 
 
 @_step(name="merge", task_run_name="merge the scores")

@@ -12,11 +12,12 @@ import pytest
 
 import rolleval
 from rolleval.errors import StoreError
-from rolleval.pipeline import checkpoints
+from rolleval.pipeline import checkpoints, second_scorer
+from rolleval.pipeline.samples import score_shards
 from rolleval.store import outages
 from rolleval.store.files import open_store
 from testkit.relay import Relay
-from tests.support import FULL, finish, start, wait_until
+from tests.support import FULL, finish, samples_of, start, wait_until
 
 
 def cut(content):
@@ -41,6 +42,20 @@ def test_a_damaged_part_is_reported_set_aside_and_asked_again(evaluate, endpoint
     assert part.name in after.warnings[0]
     assert (store / "damaged" / f"{part.relative_to(store)}.damaged").read_bytes() == spoilt
     assert (evaluate().warnings, cli("verify", "--store", store).returncode) == ([], 0)
+
+
+def test_a_second_scorer_gives_the_same_samples_and_leaves_damage_to_the_run(evaluate, endpoint, store, monkeypatch):
+    endpoint.delay = 0.1
+    alone, scored_here = evaluate(concurrency=60), []
+    monkeypatch.setattr(second_scorer, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(second_scorer, "score_shards", lambda *task: scored_here.append(task) or score_shards(*task))
+    beside = evaluate()
+    assert (beside.benchmarks, samples_of(beside), scored_here) == (alone.benchmarks, samples_of(alone), [])
+    for part in (parts := list(store.glob("answers/**/*.parquet"))):
+        part.write_bytes(spoil_a_reply(part.read_bytes()))
+    mended = evaluate()
+    assert (mended.benchmarks, len(mended.warnings), bool(scored_here)) == (alone.benchmarks, len(parts), True)
 
 
 def test_a_dry_run_moves_nothing(evaluate, store, cli, flags):

@@ -1,0 +1,38 @@
+"""Score every shelf, one task each, in this process and in a second one."""
+
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+
+from rolleval.pipeline.plan import Plan
+from rolleval.pipeline.samples import Findings
+from rolleval.pipeline.second_scorer import SecondScorer, second_scorer
+from rolleval.pipeline.shards import shards_by_shelf
+from rolleval.tasks.context import RunContext, as_is
+from rolleval.tasks.steps import score_subset
+
+
+def score_all(run: RunContext, scoring_id: str, plan: Plan) -> list[Findings] | None:
+    """None after an urgent stop."""
+    shelves = list(shards_by_shelf(run.manifest).values())
+    waiting, findings = deque(range(len(shelves))), dict[int, Findings]()
+
+    def take() -> int | None:
+        with suppress(IndexError):
+            return None if run.attempt.stop.is_urgent else waiting.popleft()
+        return None
+
+    def work(second: SecondScorer | None) -> None:
+        while (second is None or second.is_working) and (number := take()) is not None:
+            findings[number] = score_subset(scoring_id, as_is(shelves[number]), as_is(plan), as_is(second))
+
+    with second_scorer(run.manifest) as second, ThreadPoolExecutor(1) as pool:
+        beside = pool.submit(copy_context().run, work, second) if second else None
+        try:
+            work(None)
+        finally:
+            waiting.clear()
+        if beside:
+            beside.result()
+    return [findings[number] for number in range(len(shelves))] if len(findings) == len(shelves) else None
