@@ -71,7 +71,9 @@ def protocol_named(reference: str) -> Protocol:
             f"--protocol {reference!r}{did_you_mean(reference, BUILT_IN_PROTOCOLS)} is neither a file "
             f"nor one of {', '.join(BUILT_IN_PROTOCOLS)}"
         )
-    file = validated(_File, read_document(path, "protocol"), in_file=str(path))
+    if not (document := read_document(path, "protocol")):
+        raise InputError(f"{path} is empty")
+    file = validated(_File, document, in_file=str(path))
     name = file.name or path.stem
     if name.lower() in _BUILT_IN:
         raise InputError(f"{path}: {name} is a built-in protocol, so this one needs another name")

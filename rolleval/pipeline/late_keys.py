@@ -60,7 +60,9 @@ def _take(rows: dict[str, dict[str, Row]], name: str | None, keys: Keys, raw: Ra
         raise BrokenRowError(f"{problem}. Give --keys NAME=FILE, or a column dataset, with one of: {', '.join(rows)}")
     given = nested(raw, "meta").get("id") if "meta" in raw and "id" not in raw else cell(raw, _ID)
     row_id = scalar_text(given, "id").strip()
-    row = rows[name].get(str(int(row_id)) if re.fullmatch(WHOLE_NUMBER, row_id) else row_id)
+    # A data frame writes 1 as 1.0.
+    number = re.fullmatch(rf"({WHOLE_NUMBER})(?:[.,]0+)?", row_id)
+    row = rows[name].get(row_id) or (rows[name].get(str(int(number[1]))) if number else None)
     if not row:
         raise BrokenRowError(f"{name} has no row with the id {quoted(row_id)}")
     if not (key := benchmark_named(name).read_key(row, cell(raw, _KEY))):

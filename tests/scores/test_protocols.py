@@ -150,6 +150,7 @@ def test_the_documented_file_runs_and_a_resume_does_not_need_it(evaluate, endpoi
         ('tasks.s.template = "x"', "tasks.s.template is not a setting"),
         ('tasks.cloze.answer_regex = "x"', "tasks.cloze is neither s, c or p"),
         ('tasks.rubin.answer_regex = "x"', "is for rubin, and the run has none"),
+        ("", "is empty"),
         ("tasks.s = 3", "tasks.s must be a table"),
         ("generation.max_tokens = 0", "generation.max_tokens should be greater"),
         ("generation.n = 2", "generation must not set n"),

@@ -61,7 +61,7 @@ def test_keys_that_come_later_give_the_scores_of_a_keyed_run(evaluate, endpoint,
     keyed = evaluate(**write_mera(tmp_path), rotate=True)
     assert evaluate(**withheld, rotate=True).benchmarks["rubin"].metrics["acc"] is None
     name, content = {
-        "csv": ("keys.csv", ("id,key\n" + "".join(f"{n},{key}\n" for n, key in KEYS.items())).encode()),
+        "csv": ("keys.csv", ("id,key\n" + "".join(f"{n}.0,{key}\n" for n, key in KEYS.items())).encode()),
         "spreadsheet": (
             "KEYS.CSV",
             ("Ключи\r\nAnswer;Row ID\r\n" + "".join(f" {key.lower()};{n}\r\n" for n, key in KEYS.items())).encode(
