@@ -1,5 +1,6 @@
 """Whole-file reads and writes under one root, which is a folder or an S3 prefix."""
 
+import gc
 import json
 import os
 import secrets
@@ -20,6 +21,7 @@ from rolleval.text import excerpt
 FORMAT_VERSION = 1
 
 _MOST_DELETIONS = 1000
+_MOST_GARBAGE_BYTES = 16 << 20
 
 RecordT = TypeVar("RecordT", bound=Record)
 T = TypeVar("T")
@@ -75,6 +77,7 @@ class Store:
         self._is_remote = is_remote(self.uri)
         self._fs = filesystem_of(self.uri)
         self._patience = Patience(self.uri)
+        self._garbage_bytes = 0
 
     def locate(self, path: str) -> str:
         return f"{self.uri}/{path}"
@@ -92,6 +95,11 @@ class Store:
                     raise
 
         self._do("write", path, write)
+        self._garbage_bytes += len(content) if self._is_remote else 0
+        if self._garbage_bytes > _MOST_GARBAGE_BYTES:
+            # The S3 client leaves each body in a reference cycle, and a run rarely looks for those.
+            self._garbage_bytes = 0
+            gc.collect(1)
 
     def get(self, path: str) -> bytes | None:
         def read() -> bytes | None:

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import threading
+import tracemalloc
 
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +15,7 @@ import rolleval
 from rolleval.errors import StoreError
 from rolleval.pipeline import checkpoints, second_scorer
 from rolleval.pipeline.samples import score_shards
+from rolleval.processes.garbage import rare_garbage_collection
 from rolleval.store import outages
 from rolleval.store.files import open_store
 from testkit.relay import Relay
@@ -91,6 +93,17 @@ def test_s3_is_not_waited_for_without_end(bucket, s3_endpoint, monkeypatch):
         with relay.away(), pytest.raises(StoreError, match="cannot write"):
             opened.put("part", b"")
         assert opened.get("format.json")
+
+
+@pytest.mark.parametrize("s3_endpoint", ["moto"], indirect=True)
+def test_what_was_written_to_s3_does_not_stay_in_memory(bucket, request):
+    opened = open_store(bucket, create=True)
+    request.addfinalizer(tracemalloc.stop)
+    with rare_garbage_collection():
+        tracemalloc.start()
+        for number in range(60):
+            opened.put(f"part-{number}", os.urandom(2 << 20))
+        assert tracemalloc.get_traced_memory()[1] < 80 << 20
 
 
 def test_a_full_disk_stops_the_run_and_spoils_nothing(evaluate, endpoint, store, cli, monkeypatch):
