@@ -62,6 +62,10 @@ class Benchmark(ABC):
     def multiple_answers(self) -> bool:
         return False
 
+    @property
+    def has_shots(self) -> bool:
+        return "shots" in self.splits and not self.is_sample
+
     def split_for(self, wanted: str) -> str:
         return wanted if wanted in self.splits else self.splits[0]
 

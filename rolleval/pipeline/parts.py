@@ -96,10 +96,10 @@ def end_part(store: Store, manifest: Manifest, share: Plan, attempt: Attempt, pa
     is_done = progress.asked - progress.failed == share.to_ask and not attempt.stop.has_withdrawn_rows
     receipt = PartResult(index=part.index, count=part.count, complete=is_done)
     parts.save_receipt(store, manifest.run_id, receipt)
-    result = runs.unscored_result(store, manifest, None if is_done else attempt.stop.reason, attempt.config)
-    figures = {"reused": share.reused.total(), "asked": progress.asked, "retries": progress.retries}
+    result = attempt.unscored(store, manifest)
+    own = {"reused": share.reused.total(), "stopped": None if is_done else result.stopped, "part": receipt}
     command = f"{result.resume_command} --part {part.index}/{part.count}"
-    return result.model_copy(update={**figures, "seconds": attempt.seconds, "part": receipt, "resume_command": command})
+    return result.model_copy(update={**own, "resume_command": command})
 
 
 def what_is_missing(store: Store, manifest: Manifest, plan: Plan) -> RunResult:

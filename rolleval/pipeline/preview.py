@@ -5,6 +5,7 @@ from dataclasses import replace
 from rolleval.benchmarks.base import Message
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.config import RunConfig
+from rolleval.inference.pacing.rates import tokens_in
 from rolleval.pipeline.advice import about_the_protocol, reuse_notice
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.plan import make_plan
@@ -13,9 +14,6 @@ from rolleval.pipeline.shards import shards_by_shelf
 from rolleval.results import BenchmarkPreview, Preview
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
-
-# Close to what common tokenizers give for English and, at two bytes a letter, for Russian.
-_BYTES_A_TOKEN = 4
 
 
 def preview(store: Store, manifest: Manifest) -> Preview:
@@ -31,7 +29,7 @@ def preview(store: Store, manifest: Manifest) -> Preview:
     for selected in manifest.benchmarks:
         jobs = [job for job in plan.jobs if job.shard.benchmark == selected.name]
         to_ask = sum(job.size for job in jobs)
-        prompt_tokens = sum(job.prompt_bytes for job in jobs) // _BYTES_A_TOKEN
+        prompt_tokens = tokens_in(sum(job.prompt_bytes for job in jobs))
         reply_tokens = to_ask * manifest.settings.max_tokens
         benchmarks[selected.name] = BenchmarkPreview(
             subsets=len(selected.subsets),

@@ -20,7 +20,7 @@ from rolleval.store.protocol import Protocol
 
 def check_before_pinning(config: RunConfig, protocol: Protocol) -> None:
     benchmarks = chosen_benchmarks(config)
-    if config.shots and not any("shots" in b.splits and not b.is_sample for b in benchmarks):
+    if config.shots and not any(benchmark.has_shots for benchmark in benchmarks):
         raise InputError(f"--shots applies only to rubin and newreasoning: {', '.join(config.datasets)} has none")
     if config.constrain and any(rules.answer_pattern for rules in protocol.tasks.values()):
         raise InputError(f"--constrain would give replies that the answer patterns of {protocol.name} do not read")
@@ -44,14 +44,13 @@ def _selected(store: Store, config: RunConfig, pinned: PinnedBenchmark) -> Selec
         return min(rows, int(config.limit)) if config.limit >= 1 else max(1, int(rows * config.limit))
 
     benchmark = pinned.benchmark
-    has_shots = config.shots and "shots" in benchmark.splits and not benchmark.is_sample
     return SelectedBenchmark(
         name=benchmark.name,
         version=benchmark.version,
         family=benchmark.family,
         split=pinned.split,
         subsets=[SelectedSubset(**subset.model_dump(), selected=limited(subset.rows)) for subset in pinned.subsets],
-        shots=_shots(store, config, pinned) if has_shots else None,
+        shots=_shots(store, config, pinned) if config.shots and benchmark.has_shots else None,
         rotations=_most_rotations(store, pinned) if config.rotate else 1,
     )
 

@@ -6,11 +6,10 @@ from rolleval.analysis.audit import Audit, BenchmarkAudit
 from rolleval.analysis.bias import Replies
 from rolleval.analysis.faults import FAULTS, Faults
 from rolleval.benchmarks.arxivroll import TASK_NAMES
-from rolleval.report.figures import chance_of, percent, plain_percent
+from rolleval.report.figures import SIGNIFICANT, chance_of, percent, plain_percent
 from rolleval.report.terminal import print_table, say
 from rolleval.text import counted
 
-_SIGNIFICANT = 0.05
 _EXAMPLES = 2
 
 
@@ -66,7 +65,7 @@ def _print_replies(console: Console, replies: Replies) -> None:
         print_table(console, ["letter", "chosen", "keyed", "acc where keyed", "p, Holm"], rows)
     for task, siding in replies.sidings.items():
         side = "the inverse" if siding.with_inverse > siding.with_key else "the key"
-        verdict = f"sides with {side}" if siding.p < _SIGNIFICANT else "shows no clear side"
+        verdict = f"sides with {side}" if siding.p < SIGNIFICANT else "shows no clear side"
         console.print()
         say(console, f"On {TASK_NAMES[task]} rows keyed BCA or CAB, the model {verdict}.", "bold")
         say(

@@ -3,11 +3,10 @@
 from rich.console import Console
 
 from rolleval.analysis.comparison import BenchmarkDifference, Comparison, Difference, Flip
-from rolleval.report.figures import chance_of, percent, plain_percent
+from rolleval.report.figures import SIGNIFICANT, chance_of, percent, plain_percent
 from rolleval.report.terminal import print_table, say
 from rolleval.text import excerpt
 
-_SIGNIFICANT = 0.05
 _MOST_GROUPS = 12
 _FINE_DIMENSIONS = ("subset", "release_task")
 
@@ -29,12 +28,12 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
 
 
 def _print_differences(console: Console, overall: BenchmarkDifference) -> None:
-    verdict = "No clear difference" if overall.p_holm >= _SIGNIFICANT else "Better" if overall.value > 0 else "Worse"
+    verdict = "No clear difference" if overall.p_holm >= SIGNIFICANT else "Better" if overall.value > 0 else "Worse"
     say(console, f"{verdict}: {_points(overall)} on {overall.rows:,} shared rows.", "bold cyan")
     rows, left_out = [_row("all", overall)], 0
     for dimension, groups in overall.groups.items():
         is_brief = len(groups) <= _MOST_GROUPS and dimension not in _FINE_DIMENSIONS
-        shown = {v: own for v, own in groups.items() if len(groups) > 1 and (is_brief or own.p_holm < _SIGNIFICANT)}
+        shown = {v: own for v, own in groups.items() if len(groups) > 1 and (is_brief or own.p_holm < SIGNIFICANT)}
         rows += [_row(f"{excerpt(dimension, 20)} {excerpt(value, 30)}", own) for value, own in shown.items()]
         left_out += len(groups) - len(shown)
     print_table(console, ["", "rows", "baseline", "this run", "difference", "gained", "lost", "p, Holm"], rows)

@@ -2,6 +2,8 @@
 
 from rolleval.results import Metric
 
+SIGNIFICANT = 0.05
+
 
 def percent(metric: Metric | None) -> str:
     if metric is None:

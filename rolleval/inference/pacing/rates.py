@@ -4,12 +4,13 @@ import math
 
 # A timer fires a little late, and the next request makes up for that much.
 _LATE_SECONDS = 0.02
+# Close to what common tokenizers give for English and, at two bytes a letter, for Russian.
 _BYTES_A_TOKEN = 4
 _MEMORY = 50
 
 
 def tokens_in(size: int) -> int:
-    """A guess, for an endpoint that does not say."""
+    """A guess, where no endpoint has said."""
     return size // _BYTES_A_TOKEN
 
 
