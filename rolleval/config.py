@@ -4,9 +4,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import parse_qsl, urlsplit, urlunsplit
 
 import orjson
@@ -154,6 +154,11 @@ class DataConfig(Options):
     @classmethod
     def _fold_names(cls, data: dict[str, str]) -> dict[str, str]:
         return {name.strip().lower(): path for name, path in data.items()}
+
+    def with_data_of_its_datasets(self, also: Container[str] = ()) -> Self:
+        """A file may say where every dataset is, while a run picks some of them."""
+        data = {name: place for name, place in self.data.items() if name in self.datasets or name in also}
+        return self.model_copy(update={"data": data})
 
 
 class RunConfig(DataConfig):

@@ -1,6 +1,7 @@
 """The result of a run: what Python returns, `--json` prints and `metrics.json` holds."""
 
 from datetime import datetime
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -227,6 +228,41 @@ class Preview(Record):
     prompts: dict[str, str]
     """One of each kind."""
     warnings: list[str]
+
+
+class ModelRoll(Record):
+    name: str
+    status: Literal["evaluated", "up_to_date", "failed", "waiting"]
+    """A model is waiting if there are no rows yet, or the roll was stopped."""
+    run_id: str | None
+    asked: int
+    reused: int
+
+
+class Notice(Record):
+    event: Literal["failure", "snapshot", "drop"]
+    subject: str
+    text: str
+
+
+class RollResult(Record):
+    watch: str
+    store: str
+    complete: bool = True
+    skipped: bool = False
+    """Another roll of this watch was at work."""
+    models: list[ModelRoll] = []
+    warnings: list[str] = []
+    failures: list[str] = []
+    news: list[Notice] = []
+    leaderboard: str | None = None
+
+
+class Deployed(Record):
+    work_pool: str
+    deployments: dict[str, str | None]
+    """Their pages in Prefect's UI, by name."""
+    schedule: str | None
 
 
 class Problem(Record):

@@ -1,11 +1,14 @@
-"""Real servers on loopback: S3 (moto or SeaweedFS) and Prefect."""
+"""Real servers on loopback: S3 (moto or SeaweedFS), PostgreSQL and Prefect."""
 
 import json
 import os
+import shutil
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import fsspec
 
@@ -45,11 +48,29 @@ def seaweedfs_server(weed: str) -> Iterator[str]:
 
 
 @contextmanager
-def prefect_server() -> Iterator[str]:
+def postgresql_server(programs: Path) -> Iterator[str]:
+    """Yields a database's URL, as Prefect takes it."""
+    with ChildServer() as server:
+        as_user = []
+        if os.geteuid() == 0:
+            # PostgreSQL refuses to run as root.
+            as_user = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups", "--pdeathsig=KILL"]
+            shutil.chown(server.scratch, "nobody")
+        create = [str(programs / "initdb"), "--no-sync", "--username=prefect", "--auth=trust", "-E", "UTF8", "data"]
+        subprocess.run([*as_user, *create], cwd=server.scratch, check=True, capture_output=True)
+        options = ["-D", "data", "-h", HOST, "-p", str(server.port), "-k", "", "-F"]
+        server.start([*as_user, str(programs / "postgres"), *options], os.environ)
+        wait_for(server, lambda: any("ready to accept connections" in line for line in server.log_lines()))
+        yield f"postgresql+asyncpg://prefect@{HOST}:{server.port}/postgres"
+
+
+@contextmanager
+def prefect_server(settings: Mapping[str, str] = {}) -> Iterator[str]:
     """Yields the API's URL."""
     with ChildServer() as server:
         command = [sys.executable, "-m", "prefect", "server", "start", "--host", HOST, "--port", str(server.port)]
-        server.start(command, {**os.environ, "PREFECT_HOME": str(server.scratch), "PREFECT_UI_ENABLED": "false"})
+        own = {"PREFECT_HOME": str(server.scratch), "PREFECT_UI_ENABLED": "false", "PREFECT_UI_API_URL": "/api"}
+        server.start(command, {**os.environ, **own, "PREFECT_UI_STATIC_DIRECTORY": f"{server.scratch}/ui", **settings})
         wait_for(server, lambda: server.answers("/api/health"))
         yield f"http://{HOST}:{server.port}/api"
 

@@ -9,7 +9,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from types import FrameType
@@ -20,7 +20,8 @@ from rolleval.errors import InputError
 from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.pipeline.attempt import Attempt, Progress
 from rolleval.pipeline.parts import shared_run
-from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run
+from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run, settled_config
+from rolleval.pipeline.rescoring import draft_rescoring
 from rolleval.processes.garbage import rare_garbage_collection
 from rolleval.results import RunResult
 from rolleval.store import runs
@@ -137,8 +138,7 @@ def started(config: RunConfig) -> Execution:
     except BaseException:
         server.close()
         raise
-    settled = {"backend": manifest.config["backend"], "max_tokens": manifest.settings.max_tokens}
-    attempt = Attempt(config.model_copy(update=settled), started=began)
+    attempt = Attempt(settled_config(config, manifest), started=began)
     rows = f"{'at most ' if manifest.sampling else ''}{counted(manifest.rows, 'row')}"
     log.info("Run %s: %s on %s.", manifest.run_id, config.model, rows)
     return Execution(store, manifest, attempt, server=server)
@@ -155,3 +155,8 @@ def resumed(location: str, reference: str, changes: Mapping[str, Any]) -> Execut
     attempt = Attempt(config_to_resume(manifest, changes))
     log.info("Run %s is already complete." if result.complete else "Resuming run %s.", manifest.run_id)
     return Execution(store, manifest, attempt, known=result if result.complete else None)
+
+
+def rescoring(location: str, reference: str, changes: Mapping[str, Any], key_files: Sequence[str]) -> Execution:
+    store = open_store(location)
+    return Execution(store, *draft_rescoring(store, runs.find_run(store, reference), changes, key_files))

@@ -67,7 +67,7 @@ class Benchmark(ABC):
         return "shots" in self.splits and not self.is_sample
 
     def split_for(self, wanted: str) -> str:
-        return wanted if wanted in self.splits else self.splits[0]
+        return wanted if wanted in self.splits and not self.is_sample else self.splits[0]
 
     @abstractmethod
     def huggingface_repos(self, listed: Sequence[str] | None) -> dict[str, str]:

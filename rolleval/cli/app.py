@@ -10,7 +10,14 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Parameter
 
 import rolleval
-from rolleval.cli import analysis_commands, cluster_commands, data_commands, result_commands, run_commands
+from rolleval.cli import (
+    analysis_commands,
+    cluster_commands,
+    data_commands,
+    result_commands,
+    run_commands,
+    service_commands,
+)
 from rolleval.cli.output import BAD_INPUT, INCOMPLETE, notices
 from rolleval.errors import RollevalError
 from rolleval.report.terminal import NoticeHandler, say
@@ -37,6 +44,9 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
     data_commands.datasets,
     data_commands.fetch,
     data_commands.verify,
+    service_commands.roll,
+    service_commands.serve,
+    service_commands.deploy,
 )
 for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)

@@ -8,7 +8,7 @@ from rolleval.benchmarks import catalog
 from rolleval.cli import options, output
 from rolleval.cli.options import JsonFlag, StoreFlag
 from rolleval.config import DataConfig, default_store, validated
-from rolleval.report.tables import print_verification
+from rolleval.report.checks import print_verification
 from rolleval.report.terminal import print_table, say
 from rolleval.store.datasets import read_listing
 from rolleval.store.files import Store, open_store

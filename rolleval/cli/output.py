@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rolleval.errors import InputError
-from rolleval.report.tables import incomplete_notice, print_result
+from rolleval.report.sheets import TerminalSheet
+from rolleval.report.tables import incomplete_notice, write_result
 from rolleval.report.terminal import make_console, say
 from rolleval.results import RunResult
 
@@ -31,7 +32,7 @@ def present(result: RunResult, *, as_json: bool) -> int:
         for warning in result.warnings:
             say(notices, f"Warning: {warning}", "yellow")
     else:
-        print_result(results, result)
+        write_result(TerminalSheet(results), result)
     if (result.part or result).complete:
         return COMPLETE
     sys.stdout.flush()

@@ -11,7 +11,7 @@ from rolleval.cli import config_file, options, output
 from rolleval.cli.entry import KEY_VARIABLES
 from rolleval.cli.options import ConfigFlag, JsonFlag, RunArgument, StoreFlag
 from rolleval.config import JUDGE_KEY_VARIABLE, default_store
-from rolleval.report.tables import print_preview
+from rolleval.report.checks import print_preview
 
 if TYPE_CHECKING:
     from rolleval.api.execution import Execution
@@ -80,7 +80,7 @@ def rescore(
     json: JsonFlag = False,
 ) -> int:
     """Score a run again from its stored replies, perhaps with a judge or new keys. The earlier result is kept."""
-    from rolleval.api.rescoring import rescoring
+    from rolleval.api.execution import rescoring
 
     changes = options.given(judge, local, requests, cost) | hidden_key()
     return finish(rescoring(store or default_store(), run, changes, keys or []), json)

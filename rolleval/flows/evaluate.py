@@ -1,14 +1,20 @@
 """The `evaluate` flow: plan, one task a shard, score, merge."""
 
 import logging
+from contextlib import nullcontext
+from typing import Any, TypeAlias, TypeVar
 
-from prefect import flow, get_run_logger
+from prefect import State, flow, get_run_logger
+from prefect.context import TagsContext
+from prefect.states import Cancelled
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.asking import ask_all, asking_in_steps
 from rolleval.flows.judging import ask_judge, set_verdicts_against_the_cap
+from rolleval.flows.run_page import ProgressArtifact, heeding_cancel, page_link
 from rolleval.flows.scoring import score_all
+from rolleval.inference.stop import Stop
 from rolleval.pipeline.advice import notices_before_asking, reuse_notice
 from rolleval.pipeline.asking import MAX_OPEN_JOBS
 from rolleval.pipeline.attempt import Attempt
@@ -28,33 +34,54 @@ log = logging.getLogger(__name__)
 _MOST_DAMAGED_PARTS = 100
 
 
+T = TypeVar("T")
+Ending: TypeAlias = T | State[Any]
+
+
 class IncompleteRunError(RollevalError):
-    """Makes Prefect show an incomplete run as failed, and carries its result to the caller."""
+    """Makes Prefect show an incomplete run as failed."""
 
-    def __init__(self, result: RunResult) -> None:
-        super().__init__(f"{result.stopped or 'Some rows got no reply.'} To go on: {result.resume_command}")
-        self.result = result
+    def __init__(self, result: RunResult, advice: str | None = None) -> None:
+        reason = result.stopped or "Some rows got no reply."
+        super().__init__(f"{reason} {advice or f'To go on: {result.resume_command}'}")
 
 
-@flow(
-    name="evaluate",
-    flow_run_name="{model} {run_id}",
-    task_runner=ThreadPoolTaskRunner(max_workers=MAX_OPEN_JOBS + 1),
-    persist_result=False,
-)
-def evaluate(store: str, run_id: str, model: str) -> RunResult:
+def task_runner() -> ThreadPoolTaskRunner[Any]:
+    return ThreadPoolTaskRunner(max_workers=MAX_OPEN_JOBS + 1)
+
+
+@flow(name="evaluate", flow_run_name="{model} {run_id}", task_runner=task_runner(), persist_result=False)
+def evaluate(store: str, run_id: str, model: str) -> Ending[RunResult]:
     """Bring a recorded run to its scores, asking only what the store lacks. `model` only names the flow run."""
     # Ray pickles this function with the globals that it names, so it must not name CURRENT itself.
-    with entered(_context_for(store, run_id)) as run:
+    return carry_out(_context_for(store, run_id))
+
+
+def carry_out(run: RunContext) -> Ending[RunResult]:
+    attempt = run.attempt
+    progress = ProgressArtifact(attempt.progress) if run.has_page else None
+    if progress and (link := page_link()):
+        log.info("Follow it at %s", link)
+    # A task with a tag asks the server for a slot, which costs a request or two.
+    no_tags = TagsContext(current_tags=set())
+    with entered(run), no_tags, heeding_cancel(attempt.stop.cancel, progress.update) if progress else nullcontext():
         try:
             result = _evaluate(run)
         except StoreError as error:
-            result = run.attempt.unscored(run.store, run.manifest, f"{error}.")
-    run.attempt.result = result
+            result = attempt.unscored(run.store, run.manifest, f"{error}.")
+    attempt.result = result
     for warning in result.warnings:
         get_run_logger().warning("%s", warning)
-    if not (result.part or result).complete:
-        raise IncompleteRunError(result)
+    if progress:
+        progress.finish(result)
+    return ending_of(result, attempt.stop, None if (result.part or result).complete else IncompleteRunError(result))
+
+
+def ending_of(result: T, stop: Stop, failure: RollevalError | None) -> Ending[T]:
+    if failure and stop.is_cancelled:
+        return Cancelled(message=f"{stop.reason} The answers so far are saved.")
+    if failure:
+        raise failure
     return result
 
 

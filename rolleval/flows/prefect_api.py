@@ -1,21 +1,34 @@
-"""The Prefect API that a run reports to: the user's own, or a temporary server."""
+"""The Prefect API that a run reports to: the user's own, that of `rolleval serve`, or a temporary server."""
 
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 from prefect import get_client
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
-from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_FLOWS_HEARTBEAT_FREQUENCY,
+    get_current_settings,
+    temporary_settings,
+)
 
 from rolleval.errors import InputError
 from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.processes.environment import changed_environment
 from rolleval.processes.server import HOST
+from rolleval.processes.service import service_api
 from rolleval.text import excerpt
+
+TAG = "rolleval"
+"""Marks the flow runs whose heartbeats the server watches."""
+HEARTBEAT_SECONDS = 30
+"""The least that Prefect allows."""
 
 _DRAIN_SECONDS = 15
 
@@ -25,17 +38,18 @@ def prefect_api(server: TemporaryServer) -> Iterator[None]:
     """Starts the temporary server if it is needed, and does not wait for it."""
     with ExitStack() as stack:
         stack.enter_context(_quiet_console())
+        settings: dict[Any, Any] = {PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS}
         if url := get_current_settings().api.url:
             server.close()
-            _check_reachable(url)
+            check_reachable(url)
+        elif not server.is_started and (url := service_api()):
+            stack.enter_context(bypassing_proxy(urlsplit(url).hostname or HOST))
+            settings[PREFECT_API_URL] = url
         else:
             server.start()
-            # A proxy cannot reach our loopback.
-            direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-            stack.enter_context(changed_environment({"no_proxy": f"{direct},{HOST}" if direct else HOST}))
-            stack.enter_context(
-                temporary_settings({PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.auth_string})
-            )
+            stack.enter_context(bypassing_proxy(HOST))
+            settings = {PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.auth_string}
+        stack.enter_context(temporary_settings(settings))
         try:
             yield
         finally:
@@ -44,18 +58,29 @@ def prefect_api(server: TemporaryServer) -> Iterator[None]:
             APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
 
 
-def _check_reachable(url: str) -> None:
+def bypassing_proxy(host: str) -> AbstractContextManager[None]:
+    """A proxy cannot reach our loopback."""
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    return changed_environment({"no_proxy": f"{direct},{host}" if direct else host})
+
+
+def require_own_api() -> None:
+    if not (url := get_current_settings().api.url):
+        raise InputError(
+            "set PREFECT_API_URL to the server to deploy to. For one machine, use `rolleval serve` instead."
+        )
+    check_reachable(url, "Start that server, or check its address and PREFECT_API_AUTH_STRING.")
+
+
+def check_reachable(url: str, advice: str = "Start that server, or unset PREFECT_API_URL to do without it.") -> None:
     try:
         with get_client(sync_client=True) as client:
-            client.hello()
+            client.api_version()
     except Exception as error:  # httpx's errors, and Prefect's for a version that does not match
         parts = urlsplit(url)
         shown = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         reason = excerpt(str(error.__cause__ or error).replace(url, shown), 200).rstrip(".")
-        raise InputError(
-            f"the Prefect API at {shown} (PREFECT_API_URL) cannot be used: {reason}. "
-            "Start that server, or unset PREFECT_API_URL to use a temporary one."
-        ) from error
+        raise InputError(f"the Prefect API at {shown} (PREFECT_API_URL) cannot be used: {reason}. {advice}") from error
 
 
 @contextmanager

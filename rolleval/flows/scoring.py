@@ -14,13 +14,13 @@ from rolleval.tasks.steps import score_subset
 
 
 def score_all(run: RunContext, scoring_id: str, plan: Plan) -> list[Findings] | None:
-    """None after an urgent stop."""
+    """None after a stop that skips scoring."""
     shelves = list(shards_by_shelf(run.manifest).values())
     waiting, findings = deque(range(len(shelves))), dict[int, Findings]()
 
     def take() -> int | None:
         with suppress(IndexError):
-            return None if run.attempt.stop.is_urgent else waiting.popleft()
+            return None if run.attempt.stop.skips_scoring else waiting.popleft()
         return None
 
     def work(second: SecondScorer | None) -> None:

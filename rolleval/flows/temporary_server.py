@@ -16,6 +16,7 @@ from rolleval.errors import RollevalError
 from rolleval.inference.stop import Stop
 from rolleval.processes.cache import cache_path
 from rolleval.processes.server import HOST, ChildServer, environment_without_keys
+from rolleval.processes.service import service_api
 
 _STARTUP_SECONDS = 600
 
@@ -44,7 +45,7 @@ class TemporaryServer(ExitStack):
         with suppress(OSError, RuntimeError):
             if b"PREFECT_API_URL" in profiles.expanduser().read_bytes():
                 return
-        if not os.environ.get("PREFECT_API_URL") and "prefect.settings" not in sys.modules:
+        if not os.environ.get("PREFECT_API_URL") and "prefect.settings" not in sys.modules and not service_api():
             self.start()
 
     def start(self) -> None:

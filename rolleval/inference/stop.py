@@ -11,6 +11,8 @@ class Stop:
         self.is_bad_input = False
         self.is_urgent = False
         """Do not wait for requests in flight, and do not score."""
+        self.is_cancelled = False
+        """Save what has arrived, but do not score."""
         self.is_server_gone = False
         """This machine's model server cannot be kept up, which need not stop other machines."""
         self.has_withdrawn_rows = False
@@ -27,6 +29,14 @@ class Stop:
             if self.reason is None:
                 self.reason, self.is_bad_input = reason, is_bad_input
                 self._event.set()
+
+    def cancel(self, reason: str) -> None:
+        self.is_cancelled = True
+        self.request(reason)
+
+    @property
+    def skips_scoring(self) -> bool:
+        return self.is_urgent or self.is_cancelled
 
     def wait(self, seconds: float) -> bool:
         return self._event.wait(seconds)

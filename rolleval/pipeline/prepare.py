@@ -3,16 +3,18 @@
 import os
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from typing import Any
 
+from pydantic import SecretStr
+
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.protocols import protocol_named, under_protocol
-from rolleval.benchmarks.sources.resolve import chosen_benchmarks
+from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, resolve
 from rolleval.config import RunConfig, validated
 from rolleval.errors import InputError, install_hint
 from rolleval.inference.identity import check_identity, identify
@@ -30,8 +32,10 @@ _PACKAGES = ("rolleval", "prefect", "openai", "pyarrow")
 _LOCAL_PACKAGES = ("transformers", "torch")
 
 
-def draft_run(config: RunConfig, *, will_ask: bool = True) -> tuple[Store, Manifest]:
-    """Pins the rows, but records no run: a dry run ends here."""
+def draft_run(
+    config: RunConfig, *, will_ask: bool = True, pinned: Sequence[PinnedBenchmark] | None = None
+) -> tuple[Store, Manifest]:
+    """Pins the rows, unless they are given, but records no run: a dry run ends here."""
     protocol = protocol_named(config.protocol)
     config = under_protocol(config, protocol)
     check_before_pinning(config, protocol)
@@ -46,7 +50,7 @@ def draft_run(config: RunConfig, *, will_ask: bool = True) -> tuple[Store, Manif
     check_budget(config, price, judge)
     check_judges_key(judge, config)
     store = open_store(config.store, create=True)
-    benchmarks = select(store, config, protocol)
+    benchmarks = select(store, config, protocol, pinned or resolve(store, config))
     locations = {"store": store.uri, "data": {name: absolute_location(path) for name, path in config.data.items()}}
     return store, Manifest(
         run_id=unique_name(),
@@ -63,6 +67,7 @@ def draft_run(config: RunConfig, *, will_ask: bool = True) -> tuple[Store, Manif
         sampling=Sampling(precision=config.precision, seed=config.seed) if config.precision else None,
         price=price,
         config=config.model_dump(mode="json") | locations,
+        sends_no_key=sends_no_key(config),
     )
 
 
@@ -71,10 +76,17 @@ def record_run(store: Store, manifest: Manifest) -> None:
         runs.save_manifest(store, manifest)
 
 
+def settled_config(config: RunConfig, manifest: Manifest) -> RunConfig:
+    """With what drafting the run has decided."""
+    return config.model_copy(update={"backend": manifest.config["backend"], "max_tokens": manifest.settings.max_tokens})
+
+
 def config_to_resume(manifest: Manifest, changes: Mapping[str, Any]) -> RunConfig:
     """`changes` may hold only what cannot alter an answer."""
     check_definitions(manifest)
     config = validated(RunConfig, {**manifest.config, **changes})
+    if manifest.sends_no_key and config.api_key is None:
+        config = config.model_copy(update={"api_key": SecretStr("")})
     if config.api_url != manifest.config["api_url"] and (manifest.model.weights or not config.model_id):
         raise InputError("--api-url can change on resuming only for an API run that was started with --model-id")
     check_identity(config, manifest)
@@ -121,6 +133,10 @@ def check_budget(config: RunConfig, price: Price | None, judge: Judge | None, *,
 def check_judges_key(judge: Judge | None, config: RunConfig) -> None:
     if judge:
         api_key_of(config_for_judge(judge, config))
+
+
+def sends_no_key(config: RunConfig) -> bool:
+    return config.api_key is not None and not config.api_key.get_secret_value()
 
 
 def api_key_of(config: RunConfig) -> str | None:

@@ -7,7 +7,7 @@ from rolleval.benchmarks.arxivroll import TASK_NAMES
 from rolleval.benchmarks.catalog import benchmark_named, dataset_names
 from rolleval.benchmarks.rotation import rotations_of
 from rolleval.benchmarks.shots import usable_shots
-from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, resolve, resolve_shots
+from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, resolve_shots
 from rolleval.benchmarks.stored_rows import pinned_rows
 from rolleval.benchmarks.templates import placeholders
 from rolleval.config import RunConfig
@@ -29,8 +29,10 @@ def check_before_pinning(config: RunConfig, protocol: Protocol) -> None:
         raise InputError(f"{config.protocol}: tasks.{unknown[0]} is neither s, c or p, nor another dataset's name")
 
 
-def select(store: Store, config: RunConfig, protocol: Protocol) -> list[SelectedBenchmark]:
-    benchmarks = [_selected(store, config, pinned) for pinned in resolve(store, config)]
+def select(
+    store: Store, config: RunConfig, protocol: Protocol, pinned: Sequence[PinnedBenchmark]
+) -> list[SelectedBenchmark]:
+    benchmarks = [_selected(store, config, own) for own in pinned]
     _check_templates(store, config, protocol, benchmarks)
     if config.precision:
         return [largest_sample(store, benchmark, config.precision) for benchmark in benchmarks]

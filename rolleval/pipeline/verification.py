@@ -21,6 +21,7 @@ from rolleval.store.answer_parts import check_types
 from rolleval.store.answers import Answer, key_array
 from rolleval.store.epochs import EpochRecord
 from rolleval.store.files import Store
+from rolleval.store.leaderboards import Leaderboard
 from rolleval.store.manifest import Manifest, Marking, PinnedSubset
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ _RECORDS: dict[str, type[Record]] = {
     r"runs/[^/]+/scores/[^/]+/marking\.json": Marking,
     r"batches/.+\.order\.json": batches.Order,
     r"batches/.+\.(created|collected)\.json": batches.Receipt,
+    r"leaderboards/[^/]+/leaderboard\.json": Leaderboard,
 }
 
 

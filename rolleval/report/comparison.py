@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from rolleval.analysis.comparison import BenchmarkDifference, Comparison, Difference, Flip
-from rolleval.report.figures import SIGNIFICANT, chance_of, percent, plain_percent
+from rolleval.report.figures import SIGNIFICANT, chance_of, percent, plain_percent, points
 from rolleval.report.terminal import print_table, say
 from rolleval.text import excerpt
 
@@ -29,7 +29,7 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
 
 def _print_differences(console: Console, overall: BenchmarkDifference) -> None:
     verdict = "No clear difference" if overall.p_holm >= SIGNIFICANT else "Better" if overall.value > 0 else "Worse"
-    say(console, f"{verdict}: {_points(overall)} on {overall.rows:,} shared rows.", "bold cyan")
+    say(console, f"{verdict}: {points(overall)} on {overall.rows:,} shared rows.", "bold cyan")
     rows, left_out = [_row("all", overall)], 0
     for dimension, groups in overall.groups.items():
         is_brief = len(groups) <= _MOST_GROUPS and dimension not in _FINE_DIMENSIONS
@@ -65,12 +65,8 @@ def _outcomes(flip: Flip) -> list[str]:
     return [f"{score:.0%}" for _, score in sides]
 
 
-def _points(own: Difference) -> str:
-    return f"{100 * own.value:+.1f} [{100 * own.low:+.1f}, {100 * own.high:+.1f}]"
-
-
 def _row(label: str, own: Difference) -> list[str]:
-    scores = (plain_percent(own.baseline), plain_percent(own.candidate), _points(own))
+    scores = (plain_percent(own.baseline), plain_percent(own.candidate), points(own))
     return [label, f"{own.rows:,}", *scores, f"{own.gained:,}", f"{own.lost:,}", chance_of(own.p_holm)]
 
 

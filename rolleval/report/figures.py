@@ -1,14 +1,29 @@
 """How figures are written in every table."""
 
+from typing import Protocol
+
 from rolleval.results import Metric
 
 SIGNIFICANT = 0.05
+
+
+class Estimate(Protocol):
+    @property
+    def value(self) -> float: ...
+    @property
+    def low(self) -> float: ...
+    @property
+    def high(self) -> float: ...
 
 
 def percent(metric: Metric | None) -> str:
     if metric is None:
         return "unscored"
     return f"{100 * metric.value:.1f} [{100 * metric.low:.1f}, {100 * metric.high:.1f}]"
+
+
+def points(change: Estimate) -> str:
+    return f"{100 * change.value:+.1f} [{100 * change.low:+.1f}, {100 * change.high:+.1f}]"
 
 
 def plain_percent(share: float | None) -> str:

@@ -15,8 +15,9 @@ from rolleval.pipeline.attempt import Phase, Progress
 from rolleval.report.terminal import say
 from rolleval.text import dollars
 
-_PHASES: dict[Phase, str] = {
+PHASES: dict[Phase, str] = {
     "starting": "Starting Prefect",
+    "queueing": "Waiting for other runs of this model, or on these GPUs",
     "planning": "Finding the missing answers",
     "joining": "Joining Ray",
     "loading": "Loading the model",
@@ -34,9 +35,13 @@ class Meter:
 
     def __init__(self) -> None:
         self._readings: deque[tuple[float, int]] = deque()
+        self._progress: Progress | None = None
 
     def describe(self, progress: Progress, now: float) -> str:
         counts = progress.counts
+        if progress is not self._progress:
+            self._progress = progress
+            self._readings.clear()
         if not self._readings:
             self._readings.append((progress.asking_since, 0))
         if counts.asked != self._readings[-1][1]:
@@ -76,7 +81,7 @@ class _Bar:
 
     def render(self, progress: Progress) -> RenderableType:
         if progress.phase != "asking":
-            self._spinner.update(text=Text(_PHASES[progress.phase]))
+            self._spinner.update(text=Text(PHASES[progress.phase]))
             return self._spinner
         figures = Text(self._meter.describe(progress, time.monotonic()))
         return Group(figures, ProgressBar(total=progress.to_ask, completed=progress.counts.asked))
@@ -103,7 +108,7 @@ class _Lines:
                 self._due = now + self._interval
                 self._interval = min(1.5 * self._interval, _LONGEST_LINE_SECONDS)
         if progress.phase not in (self._phase, "asking"):
-            say(self._console, f"{_PHASES[progress.phase]}…")
+            say(self._console, f"{PHASES[progress.phase]}…")
         self._phase = progress.phase
 
 

@@ -133,6 +133,8 @@ class Manifest(Record):
     price: Price | None = None
     config: dict[str, Any]
     """The `RunConfig`, without the key."""
+    sends_no_key: bool = False
+    """Its endpoint was to get no key, so resuming does not send it `OPENAI_API_KEY`."""
 
     @property
     def rows(self) -> int:

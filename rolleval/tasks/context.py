@@ -25,6 +25,8 @@ class RunContext:
     attempt: Attempt
     early_plan: Plan | None = None
     """Made while Prefect started."""
+    has_page: bool = True
+    """False on a temporary Prefect server, whose UI nobody sees."""
     asker: Asker | None = None
     batcher: "Batcher | None" = None
 

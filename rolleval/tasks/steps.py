@@ -13,10 +13,10 @@ from rolleval.pipeline.shards import Shard, shards_by_shelf
 from rolleval.results import BenchmarkResult, RunResult
 from rolleval.tasks.context import CURRENT
 
-_step = partial(task, cache_policy=NO_CACHE, persist_result=False)
+step = partial(task, cache_policy=NO_CACHE, persist_result=False)
 
 
-@_step(name="plan", task_run_name="plan the missing answers")
+@step(name="plan", task_run_name="plan the missing answers")
 def plan_run() -> Plan:
     run = CURRENT.get()
     plan, run.early_plan = run.early_plan or make_plan(run.store, run.manifest, run.attempt), None
@@ -24,28 +24,28 @@ def plan_run() -> Plan:
     return plan
 
 
-@_step(name="ask", task_run_name="ask {job.shard.title}")
+@step(name="ask", task_run_name="ask {job.shard.title}")
 def ask_shard(job: Job) -> int:
     asker = CURRENT.get().asker
     assert asker, "the flow opens the asker before it fans out"
     return asker.ask(job)
 
 
-@_step(name="submit", task_run_name="submit batches")
+@step(name="submit", task_run_name="submit batches")
 def submit_batches(plan: Plan) -> None:
     batcher = CURRENT.get().batcher
     assert batcher, "the flow opens the batcher first"
     batcher.submit(plan)
 
 
-@_step(name="collect", task_run_name="wait for the batches")
+@step(name="collect", task_run_name="wait for the batches")
 def collect_batches() -> None:
     batcher = CURRENT.get().batcher
     assert batcher, "the flow opens the batcher first"
     batcher.collect()
 
 
-@_step(name="look", task_run_name="score the sample so far")
+@step(name="look", task_run_name="score the sample so far")
 def score_look(plan: Plan) -> dict[str, BenchmarkResult]:
     run = CURRENT.get()
     copy_answers(run.store, run.manifest.run_id, plan.copies)
@@ -54,20 +54,20 @@ def score_look(plan: Plan) -> dict[str, BenchmarkResult]:
     return summaries(run.manifest, [score_shards(run.store, run.manifest, None, shards, set()) for shards in shelves])
 
 
-@_step(name="share", task_run_name="share the answers of repeated rows")
+@step(name="share", task_run_name="share the answers of repeated rows")
 def share_answers(plan: Plan) -> None:
     run = CURRENT.get()
     copy_answers(run.store, run.manifest.run_id, plan.copies)
 
 
-@_step(name="score", task_run_name="score {shards[0].shelf.family} {shards[0].subset}")
+@step(name="score", task_run_name="score {shards[0].shelf.family} {shards[0].subset}")
 def score_subset(scoring_id: str, shards: list[Shard], plan: Plan, second: SecondScorer | None) -> Findings:
     run = CURRENT.get()
     score = second.score if second else score_shards
     return score(run.store, run.manifest, scoring_id, shards, plan.shared_keys)
 
 
-@_step(name="merge", task_run_name="merge the scores")
+@step(name="merge", task_run_name="merge the scores")
 def merge_scores(scoring_id: str, findings: list[Findings], plan: Plan) -> RunResult:
     run = CURRENT.get()
     return merge(run.store, run.manifest, scoring_id, findings, plan, run.attempt)

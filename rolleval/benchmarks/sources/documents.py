@@ -1,11 +1,13 @@
 """Small files that a user writes and that are read whole: configs, protocols, prompts."""
 
 import json
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from rolleval.benchmarks.sources.encoding import open_text
+from rolleval.config import BUILT_IN_PROTOCOLS
 from rolleval.errors import InputError
 
 _MAX_CHARS = 1_000_000
@@ -34,3 +36,20 @@ def read_document(path: Path, what: str) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}") from None
     return document
+
+
+def with_paths_beside(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """So that a scheduled job finds the same files from any working folder."""
+
+    def beside(location: Any) -> Any:
+        if not isinstance(location, str) or not location or "://" in location:
+            return location
+        return str(path.parent / os.path.expanduser(location))  # noqa: PTH111 (Path's raises on an unknown user)
+
+    values = dict(settings)
+    for name in ("store", "judge_prompt", "protocol"):
+        if name in values and not (name == "protocol" and str(values[name]).lower() in BUILT_IN_PROTOCOLS):
+            values[name] = beside(values[name])
+    if isinstance(values.get("data"), dict):
+        values["data"] = {name: beside(place) for name, place in values["data"].items()}
+    return values

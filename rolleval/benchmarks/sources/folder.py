@@ -5,12 +5,14 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from rolleval.benchmarks.base import Benchmark
 from rolleval.benchmarks.sources import layout
 from rolleval.benchmarks.sources.reading import LocalFile
+from rolleval.benchmarks.sources.settling import Settling
 from rolleval.benchmarks.sources.source import Offer, Snapshot
 from rolleval.errors import InputError, RollevalError
 from rolleval.store.files import absolute_location, describe_failure, filesystem_of, is_remote
@@ -22,14 +24,30 @@ log = logging.getLogger(__name__)
 _MAX_FILES = 100_000
 _MAX_CARD_BYTES = 1 << 20
 
+_Found = tuple[dict[str, list[str]], list[str]]
+"""The files of each subset, and all the files that are there."""
 
-def offer(benchmark: Benchmark, split: str, location: str) -> Offer:
+
+def offer(benchmark: Benchmark, split: str, location: str, settle_seconds: float | None = None) -> Offer:
+    """With `settle_seconds`, a local file is refused while it is being written."""
     location = absolute_location(location)
     with _explained(location):
         is_file = filesystem_of(location).info(location)["type"] != "directory"
         root = location.rpartition("/")[0] if is_file else location
-        found = (_lone_file if is_file else _folder)(benchmark, split, location)
-    return {subset: partial(_snapshot, root, paths) for subset, paths in found.items()}
+        found, paths = (_lone_file if is_file else _folder)(benchmark, split, location)
+    settling = None
+    if settle_seconds is not None and not is_remote(root):
+        settling = Settling((Path(root, path) for files in found.values() for path in files), settle_seconds)
+
+    def snapshot(subset: str) -> Snapshot:
+        def confirm() -> None:
+            if settling:
+                settling.check(Path(root, path) for path in found[subset])
+
+        confirm()
+        return replace(_snapshot(root, layout.to_read(subset, root, found[subset], paths)), confirm=confirm)
+
+    return {subset: partial(snapshot, subset) for subset in found}
 
 
 def shots_beside(location: str) -> str:
@@ -39,7 +57,7 @@ def shots_beside(location: str) -> str:
     return location.rpartition("/")[0] if is_file else location
 
 
-def _lone_file(benchmark: Benchmark, split: str, location: str) -> dict[str, list[str]]:
+def _lone_file(benchmark: Benchmark, split: str, location: str) -> _Found:
     root, _, name = location.rpartition("/")
     if not layout.format_of(PurePosixPath(name)):
         raise InputError(f"{location} must end in .jsonl, .json, .parquet, .csv or .tsv")
@@ -47,10 +65,10 @@ def _lone_file(benchmark: Benchmark, split: str, location: str) -> dict[str, lis
     if not subset:
         raise InputError(f"by its name, {location} holds no {_wanted(benchmark, split)}")
     has_prompts = filesystem_of(location).exists(f"{root}/{layout.PROMPTS_FILE}")
-    return {subset: [name, layout.PROMPTS_FILE] if has_prompts else [name]}
+    return {subset: [name]}, [layout.PROMPTS_FILE] * has_prompts
 
 
-def _folder(benchmark: Benchmark, split: str, root: str) -> dict[str, list[str]]:
+def _folder(benchmark: Benchmark, split: str, root: str) -> _Found:
     filesystem = filesystem_of(root)
     if is_remote(root):
         paths = [f"s3://{path}".removeprefix(f"{root}/") for path in filesystem.find(root)]
@@ -72,7 +90,7 @@ def _folder(benchmark: Benchmark, split: str, root: str) -> dict[str, list[str]]
             benchmark.name,
             names,
         )
-    return found
+    return found, paths
 
 
 def _wanted(benchmark: Benchmark, split: str) -> str:

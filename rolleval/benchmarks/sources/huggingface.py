@@ -51,6 +51,7 @@ def _snapshot(benchmark: Benchmark, split: str, subset: str, repo: str) -> Snaps
         files = layout.files_by_subset(benchmark, split, repo, paths, card).get(subset)
         if not files or not info.sha:
             raise LookupError(f"the repository has no files of the split {split}")
+        files = layout.to_read(subset, repo, files, paths)
 
     def download(scratch: Path) -> list[LocalFile]:
         get = partial(api.hf_hub_download, repo, repo_type="dataset", revision=info.sha, cache_dir=scratch)

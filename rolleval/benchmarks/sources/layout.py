@@ -54,14 +54,15 @@ def files_by_subset(
         for path in data_paths:
             if subset := benchmark.subset_of(PurePosixPath(root, path), split):
                 found[subset].append(path)
-    return {
-        subset: [*_in_order(subset, root, files), *prompts_beside(files[0], paths)]
-        for subset, files in sorted(found.items())
-        if files
-    }
+    return {subset: files for subset, files in sorted(found.items()) if files}
 
 
-def prompts_beside(file: str, paths: Iterable[str]) -> list[str]:
+def to_read(subset: str, root: str, files: list[str], paths: Iterable[str]) -> list[str]:
+    """Apart from finding them, so that a subset whose pieces are still arriving holds up no other."""
+    return [*_in_order(subset, root, files), *_prompts_beside(files[0], paths)]
+
+
+def _prompts_beside(file: str, paths: Iterable[str]) -> list[str]:
     """Beside the file, or at the top of a hub layout that keeps its rows in a folder."""
     folder = PurePosixPath(file).parent
     by_name = {path.lower(): path for path in paths}

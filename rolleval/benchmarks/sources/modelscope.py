@@ -26,7 +26,8 @@ def offer(benchmark: Benchmark, split: str, repo: str) -> Offer:
             # The hash check refuses a file that changed after the listing.
             return [LocalFile(get(path, expected_sha256=hashes[path] or None), f"{repo}/{path}") for path in paths]
 
-    def snapshot(paths: list[str]) -> Snapshot:
+    def snapshot(subset: str, files: list[str]) -> Snapshot:
+        paths = layout.to_read(subset, repo, files, hashes)
         # A file listed without a hash is never taken to be unchanged.
         revision = digest_of([hashes[path] or unique_name() for path in paths], 32)
         return Snapshot(f"modelscope:{repo}", revision, partial(download, paths))
@@ -39,4 +40,4 @@ def offer(benchmark: Benchmark, split: str, repo: str) -> Offer:
     if not found:
         with explained("modelscope", benchmark, repo):
             raise LookupError("neither its card's configs nor its file names give any subset")
-    return {subset: partial(snapshot, paths) for subset, paths in found.items()}
+    return {subset: partial(snapshot, subset, files) for subset, files in found.items()}

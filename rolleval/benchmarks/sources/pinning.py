@@ -35,6 +35,7 @@ def pin(store: Store, benchmark: Benchmark, split: str, subset: str, snapshot: S
                 write(parquet.table_of(rows, schemas.ROWS), (scratch / f"part-{len(part_rows)}").write_bytes)
                 content.update(b"".join(f"{row.row_id} {row.row_hash} ".encode() + row.meta for row in rows))
                 part_rows.append(len(rows))
+        snapshot.confirm()
         revision = content.hexdigest()[:16]
         present = store.list(f"datasets/{benchmark.name}/{revision}")
         for part in range(len(part_rows)):

@@ -14,7 +14,7 @@ from rolleval.benchmarks.sources import folder
 from rolleval.benchmarks.sources.hub_errors import HUB_TITLES
 from rolleval.benchmarks.sources.pinning import pin
 from rolleval.benchmarks.sources.source import Offer
-from rolleval.config import DataConfig
+from rolleval.config import DataConfig, Hub
 from rolleval.errors import InputError, did_you_mean
 from rolleval.store import datasets
 from rolleval.store.files import Store, absolute_location
@@ -64,7 +64,7 @@ def resolve(store: Store, config: DataConfig, *, refresh: bool = False) -> list[
     sources = [_Source(store, config, benchmark, refresh) for benchmark in chosen_benchmarks(config)]
     offered = sorted({name for source in sources if source.benchmark.has_subsets for name in source.offered})
     for pattern in config.subsets:
-        if not _matching(offered, [pattern]):
+        if not matching(offered, [pattern]):
             raise InputError(f"--subsets {pattern!r} matches no subset. There are: {excerpt(', '.join(offered))}")
     return [source.pin_all() for source in sources if source.wanted]
 
@@ -77,13 +77,33 @@ def resolve_shots(store: Store, config: DataConfig, benchmark: Benchmark) -> Pin
     return _Source(store, of_shots, benchmark, refresh=False).pin_all().subsets[0]
 
 
+def files_of(benchmark: Benchmark, config: DataConfig) -> str | None:
+    if benchmark.is_sample:
+        return str(_SAMPLES / benchmark.name.removeprefix("sample_"))
+    return config.data.get(benchmark.name)
+
+
+def hub_offer(benchmark: Benchmark, split: str, hub: Hub) -> tuple[Hub, Offer]:
+    """Also says which hub it is, since a benchmark may be on only one."""
+    if not benchmark.huggingface_repos(None):
+        raise InputError(f"{benchmark.name} is on no hub: give --data {benchmark.name}=PATH")
+    # Each client is slow to import, and most runs need neither.
+    if hub == "modelscope" and benchmark.modelscope_repo:
+        from rolleval.benchmarks.sources import modelscope
+
+        return hub, modelscope.offer(benchmark, split, benchmark.modelscope_repo)
+    from rolleval.benchmarks.sources import huggingface
+
+    return "huggingface", huggingface.offer(benchmark, split)
+
+
 def _is_own(config: DataConfig, name: str) -> bool:
     if name in catalog.DATASETS or name in config.data:
         return name in config.data
     return "/" not in name and datasets.read_listing(Store(config.store), name, "test") is not None
 
 
-def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+def matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
     globs = [pattern.replace("q-", "q_") for pattern in patterns] or ["*"]
     return sorted(name for name in names if any(fnmatchcase(name, glob) for glob in globs))
 
@@ -94,18 +114,16 @@ class _Source:
     def __init__(self, store: Store, config: DataConfig, benchmark: Benchmark, refresh: bool) -> None:
         self.benchmark = benchmark
         self._store = store
-        self._split = benchmark.splits[0] if benchmark.is_sample else benchmark.split_for(config.split)
+        self._split = benchmark.split_for(config.split)
         self._patterns = config.subsets if benchmark.has_subsets else []
         self._refresh = refresh
         self._offer: Offer = {}
         self._pinned: dict[str, PinnedSubset] = {}
         self._origin: str | None = None
         """Set where the outcome is to be saved as the store's listing."""
-        if benchmark.is_sample:
-            self._offer = folder.offer(benchmark, self._split, str(_SAMPLES / benchmark.name.removeprefix("sample_")))
-        elif location := config.data.get(benchmark.name):
+        if location := files_of(benchmark, config):
             self._offer = folder.offer(benchmark, self._split, location)
-            self._origin = absolute_location(location) if refresh else None
+            self._origin = absolute_location(location) if refresh and not benchmark.is_sample else None
         else:
             self._use_store_or_hub(config)
 
@@ -115,7 +133,7 @@ class _Source:
 
     @property
     def wanted(self) -> list[str]:
-        return _matching(self.offered, self._patterns)
+        return matching(self.offered, self._patterns)
 
     def pin_all(self) -> PinnedBenchmark:
         due = [name for name in self.wanted if name in self._offer and (self._refresh or name not in self._pinned)]
@@ -144,22 +162,10 @@ class _Source:
             return
         # Rows fetched from files never mix with a hub's.
         self._pinned = dict(listing.pinned) if listing and from_hub else {}
-        if not self.benchmark.huggingface_repos(None):
-            raise InputError(f"{self.benchmark.name} is on no hub: give --data {self.benchmark.name}=PATH")
-        # Each client is slow to import, and most runs need neither.
-        if config.hub == "modelscope" and self.benchmark.modelscope_repo:
-            from rolleval.benchmarks.sources import modelscope
-
-            self._origin = "modelscope"
-            self._offer = modelscope.offer(self.benchmark, self._split, self.benchmark.modelscope_repo)
-        else:
-            from rolleval.benchmarks.sources import huggingface
-
-            self._origin = "huggingface"
-            self._offer = huggingface.offer(self.benchmark, self._split)
+        self._origin, self._offer = hub_offer(self.benchmark, self._split, config.hub)
         log.info("%s: fetching %s from %s.", self.benchmark.name, counted(len(self.wanted), "subset"), self._origin)
 
     def _has_everything(self, listing: datasets.Listing) -> bool:
         # A pattern that matches nothing may name a release that is newer than the listing.
-        all_match = all(_matching(listing.offered, [pattern]) for pattern in self._patterns)
-        return all_match and set(_matching(listing.offered, self._patterns)) <= set(listing.pinned)
+        all_match = all(matching(listing.offered, [pattern]) for pattern in self._patterns)
+        return all_match and set(matching(listing.offered, self._patterns)) <= set(listing.pinned)

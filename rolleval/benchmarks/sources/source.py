@@ -16,6 +16,8 @@ class Snapshot:
     """Changes whenever the files do, and is known without downloading them."""
     download: Callable[[Path], list[LocalFile]]
     """Given a scratch folder, makes the files readable on this machine."""
+    confirm: Callable[[], None] = lambda: None
+    """Called once the rows are read. Raises if the files are no longer those of `revision`."""
 
 
 Offer = dict[str, Callable[[], Snapshot]]

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rolleval.api.execution import Execution
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.config import RunConfig, validated
 from rolleval.errors import InputError
@@ -13,17 +12,18 @@ from rolleval.pipeline.judge_setup import draft_judge
 from rolleval.pipeline.late_keys import read_keys
 from rolleval.pipeline.prepare import check_budget, check_definitions, check_judges_key
 from rolleval.store import runs
-from rolleval.store.files import open_store
-from rolleval.store.manifest import Marking
+from rolleval.store.files import Store
+from rolleval.store.manifest import Manifest, Marking
 
 log = logging.getLogger(__name__)
 
 _FOR_ONE_ATTEMPT = {"judge_api_key", "judge_price"}
 
 
-def rescoring(location: str, reference: str, changes: Mapping[str, Any], key_files: Sequence[str]) -> Execution:
-    store = open_store(location)
-    manifest = runs.find_run(store, reference)
+def draft_rescoring(
+    store: Store, manifest: Manifest, changes: Mapping[str, Any], key_files: Sequence[str]
+) -> tuple[Manifest, Attempt]:
+    """A `judge_model` of None takes the judge away."""
     earlier = runs.read_result(store, manifest)
     manifest = runs.as_scored(store, manifest, earlier)
     check_definitions(manifest)
@@ -34,7 +34,7 @@ def rescoring(location: str, reference: str, changes: Mapping[str, Any], key_fil
     config = validated(RunConfig, {**settings, **changes})
     if is_new:
         judge = draft_judge(config, [benchmark_named(selected.name) for selected in manifest.benchmarks])
-        if not judge:
+        if not judge and "judge_model" not in changes:
             raise InputError("the flags of a judge need --judge-model")
     keys = read_keys(store, manifest, key_files) if key_files else manifest.marking.keys
     manifest = manifest.model_copy(update={"marking": Marking(judge=judge, keys=keys)})
@@ -43,4 +43,4 @@ def rescoring(location: str, reference: str, changes: Mapping[str, Any], key_fil
     if earlier.scoring_id:
         shown = runs.command_for("show", manifest.run_id, store.uri)
         log.info("The earlier result stays: %s --scoring %s", shown, earlier.scoring_id)
-    return Execution(store, manifest, Attempt(config, only_rescores=True))
+    return manifest, Attempt(config, only_rescores=True)

@@ -1,0 +1,98 @@
+"""Roll, deploy and serve a watch file."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from rolleval.errors import InputError, RollevalError
+from rolleval.flows.temporary_server import TemporaryServer
+from rolleval.pipeline.attempt import Progress
+from rolleval.pipeline.work import Work
+from rolleval.processes.garbage import rare_garbage_collection
+from rolleval.results import Deployed, RollResult
+from rolleval.rolling.pools import Pool
+from rolleval.rolling.roll import Roll
+from rolleval.rolling.watch import Watch, read_watch, without_a_file
+from rolleval.store.files import open_store
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1
+
+
+def roll(watch: Watch, names: Sequence[str], show: Callable[[Progress], None]) -> RollResult:
+    own = Roll(watch, names, Work())
+
+    def in_a_flow() -> RollResult:
+        with TemporaryServer() as server:
+            server.start_if_likely_needed()
+            # Prefect takes seconds to import, which a roll with nothing to do must not pay.
+            from rolleval.flows.prefect_api import prefect_api
+
+            with prefect_api(server):
+                from rolleval.flows.roll import roll_here
+
+                if server.is_started:
+                    server.wait_until_ready(own.work.stop)
+                return own.result() if own.work.stop.is_set else roll_here(own, has_page=not server.is_started)
+
+    with own.alone() as skipped, rare_garbage_collection():
+        return skipped or (own.result() if own.has_nothing_to_do else own.work.carried_out(in_a_flow, show))
+
+
+def deploy(watch: Watch, pool: Pool, pool_name: str | None) -> Deployed:
+    from rolleval.flows import deploying
+    from rolleval.flows.prefect_api import require_own_api
+
+    require_own_api()
+    return deploying.deploy(watch, pool, pool_name or _pool_name(watch))
+
+
+def serve(path: Path | None, host: str | None, port: int | None, on_ready: Callable[[Deployed, str], None]) -> NoReturn:
+    """Runs until a signal's exception ends it."""
+    watch = read_watch(path) if path else without_a_file()
+    open_store(watch.store, create=True)
+
+    from rolleval.flows import deploying, service
+
+    def apply(own: Watch) -> Deployed:
+        # Flow runs start in a temporary folder, where a relative default would be another store.
+        return deploying.deploy(own, service.local_pool(), _pool_name(watch), {"ROLLEVAL_STORE": watch.store})
+
+    with service.service_server(host, port) as server:
+        deployed = apply(watch)
+        with service.worker(deployed.work_pool) as worker:
+            on_ready(deployed, service.ui_address())
+            stamp = _stamp(path)
+            while True:
+                time.sleep(_TICK_SECONDS)
+                for title, child in (("Prefect server", server), ("worker", worker)):
+                    if child and child.has_exited:
+                        raise RollevalError(f"the {title} has ended. {child.last_words()}")
+                if path and stamp != (stamp := _stamp(path)):
+                    _apply_again(path, watch, apply)
+
+
+def _apply_again(path: Path, first: Watch, apply: Callable[[Watch], Deployed]) -> None:
+    try:
+        if (watch := read_watch(path)).name != first.name:
+            raise InputError(f"{path}: another name needs a restart")
+        apply(watch)
+        log.info("%s has changed, and the forms and the schedule with it.", path)
+    except InputError as error:
+        log.warning("%s. Runs fail until that is mended.", error)
+    except Exception as error:  # the errors of Prefect's HTTP client
+        log.warning("The forms were not updated: %s. Save %s again.", type(error).__name__, path)
+
+
+def _pool_name(watch: Watch) -> str:
+    return f"rolleval-{watch.name}"
+
+
+def _stamp(path: Path | None) -> int | None:
+    with suppress(OSError):
+        return path.expanduser().stat().st_mtime_ns if path else None
+    return None

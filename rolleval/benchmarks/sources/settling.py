@@ -1,0 +1,62 @@
+"""Tell a local file that is whole from one that is still being written."""
+
+import fcntl
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from rolleval.errors import InputError
+
+
+class Settling:
+    """Waits until the newest of some files is `seconds` old. Those that change from now on are refused."""
+
+    def __init__(self, paths: Iterable[Path], seconds: float) -> None:
+        self._stamps = {path: _stamp(path) for path in paths}
+        newest = max((stamp[1] for stamp in self._stamps.values() if stamp), default=0) / 1e9
+        # Another machine's clock may date a file in the future.
+        time.sleep(max(0.0, min(seconds, newest + seconds - time.time())))
+
+    def check(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if _stamp(path) != self._stamps[path] or _is_open_for_writing(path):
+                raise InputError(f"{path} is still being written")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        details = path.stat()
+        return details.st_size, details.st_mtime_ns
+    return None
+
+
+def _is_open_for_writing(path: Path) -> bool:
+    """Linux grants a read lease only on a file that nobody writes. Where it cannot tell, the answer is no."""
+    if sys.platform != "linux":
+        return False
+    with suppress(OSError), os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        # NFS refuses leases in the same words, whoever has the file open.
+        if os.major(os.fstat(file.fileno()).st_dev) == 0 and not _grants_leases(path.parent):
+            return False
+        return _refuses_lease(file.fileno())
+    return False
+
+
+def _grants_leases(folder: Path) -> bool:
+    mounts = (line.split() for line in Path("/proc/self/mounts").read_text().splitlines())
+    kinds = {place: kind for _, place, kind, *_ in mounts if folder.resolve().is_relative_to(place)}
+    return kinds[max(kinds, key=len)] in ("tmpfs", "overlay", "btrfs", "zfs")
+
+
+def _refuses_lease(descriptor: int) -> bool:
+    # A writer that opens the file meanwhile sends the holder a signal, and the default one would end it.
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        return True
+    return False

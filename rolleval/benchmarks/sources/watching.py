@@ -1,0 +1,68 @@
+"""Look at a source again, unattended: pin what is whole, and keep the earlier rows of what is not."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from rolleval.benchmarks.base import Benchmark
+from rolleval.benchmarks.sources import folder
+from rolleval.benchmarks.sources.hub_errors import HUB_TITLES
+from rolleval.benchmarks.sources.pinning import pin
+from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, files_of, hub_offer, matching
+from rolleval.benchmarks.sources.source import Offer
+from rolleval.config import DataConfig
+from rolleval.errors import InputError
+from rolleval.store import datasets
+from rolleval.store.files import Store, absolute_location
+from rolleval.store.manifest import digest_of
+
+
+@dataclass
+class Sighting:
+    benchmarks: list[PinnedBenchmark] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """Of subsets that cannot be read yet."""
+    failures: list[str] = field(default_factory=list)
+    """Of sources that cannot be read at all."""
+
+
+def look_at_sources(store: Store, config: DataConfig, settle_seconds: float) -> Sighting:
+    sighting = Sighting()
+    for benchmark in chosen_benchmarks(config):
+        failures = len(sighting.failures)
+        if (pinned := _look_at(store, config, benchmark, settle_seconds, sighting)).subsets:
+            sighting.benchmarks.append(pinned)
+        elif len(sighting.failures) == failures:
+            sighting.warnings.append(f"{benchmark.name} has no subset to evaluate yet.")
+    return sighting
+
+
+def _look_at(
+    store: Store, config: DataConfig, benchmark: Benchmark, settle_seconds: float, sighting: Sighting
+) -> PinnedBenchmark:
+    split, location = benchmark.split_for(config.split), files_of(benchmark, config)
+    patterns = config.subsets if benchmark.has_subsets else []
+    origin = absolute_location(location) if location else config.hub
+    # A folder has a listing of its own, which runs without --data do not see.
+    listing_name = f"from-{digest_of(origin, 12)}-{split}" if location else split
+    known = datasets.read_listing(store, benchmark.name, listing_name)
+    offer: Offer = {}
+    try:
+        if location:
+            offer = folder.offer(benchmark, split, location, 0 if benchmark.is_sample else settle_seconds)
+        elif not known or known.origin in HUB_TITLES:
+            origin, offer = hub_offer(benchmark, split, config.hub)
+    except InputError as error:
+        sighting.failures.append(f"{benchmark.name}: {error}")
+    earlier = known.pinned if known else {}
+    pinned = dict(earlier)
+    for subset in matching(offer, patterns):
+        try:
+            pinned[subset] = pin(store, benchmark, split, subset, offer[subset]())
+        except InputError as error:
+            outcome = "keeps its earlier rows" if subset in earlier else "is left for later"
+            sighting.warnings.append(f"{benchmark.name} {subset} {outcome}: {error}")
+    if pinned != earlier:
+        offered = sorted({*offer, *pinned})
+        listing = datasets.Listing(origin=origin, listed_at=datetime.now(UTC), offered=offered, pinned=pinned)
+        datasets.save_listing(store, benchmark.name, listing_name, listing)
+    return PinnedBenchmark(benchmark, split, [pinned[name] for name in matching(pinned, patterns)])

@@ -1,0 +1,109 @@
+"""`roll`, `serve` and `deploy`, which all take a watch file."""
+
+import shlex
+import sys
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from rolleval.cli import output
+from rolleval.cli.options import JsonFlag
+from rolleval.report.leaderboard import write_leaderboard, write_roll
+from rolleval.report.sheets import TerminalSheet
+from rolleval.report.terminal import say
+from rolleval.results import Deployed
+from rolleval.store.files import open_store
+from rolleval.store.leaderboards import read_leaderboard
+
+_FILE = "A watch file: the keys of a run's config, a schedule, and a [[models]] table for each model."
+
+
+def roll(
+    file: Annotated[Path, Parameter(help=_FILE)],
+    /,
+    *,
+    models: Annotated[
+        list[str] | None, Parameter(help="Only these of its models.", consume_multiple=True, json_list=False)
+    ] = None,
+    json: JsonFlag = False,
+) -> int:
+    """Evaluate each model of a watch file on the rows that are new, and update the leaderboard.
+
+    Exit status: 0 all done, 1 a model or a source failed, 2 bad input.
+    """
+    from rolleval.api import operating
+    from rolleval.report.progress import progress_display
+    from rolleval.rolling.watch import read_watch
+
+    watch = read_watch(file)
+    with redirect_stdout(sys.stderr), progress_display(output.notices) as show:
+        result = operating.roll(watch, models or [], show)
+    if json:
+        output.print_json(result.model_dump(mode="json"))
+    else:
+        sheet = TerminalSheet(output.results)
+        if result.leaderboard and (board := read_leaderboard(open_store(result.store), result.watch)):
+            write_leaderboard(sheet, board)
+            sheet.gap()
+        write_roll(sheet, result)
+    return output.COMPLETE if result.complete else output.INCOMPLETE
+
+
+def serve(
+    file: Annotated[Path | None, Parameter(help=_FILE)] = None,
+    /,
+    *,
+    host: Annotated[
+        str | None, Parameter(help="Default: 127.0.0.1. Any other needs PREFECT_SERVER_API_AUTH_STRING.")
+    ] = None,
+    port: Annotated[int | None, Parameter(help="Default: 4200.", validator=validators.Number(gte=1, lte=65535))] = None,
+) -> None:
+    """Run the whole service here: Prefect's server and UI, the schedule, the forms, and a worker.
+
+    With PREFECT_API_URL set, it joins that server instead of starting one.
+    """
+    from rolleval.api import operating
+
+    def announce(deployed: Deployed, address: str) -> None:
+        _print_deployed(deployed)
+        say(output.results, f"Prefect's UI is at {address}. Ctrl-C stops the service.", "bold")
+
+    say(output.notices, "Starting the service…", "dim")
+    with suppress(KeyboardInterrupt):
+        operating.serve(file, host, port, announce)
+    say(output.notices, "The service has stopped.", "dim")
+
+
+def deploy(
+    file: Annotated[Path, Parameter(help=_FILE)],
+    /,
+    *,
+    pool: Annotated[str, Parameter(help="process (the default), kubernetes, or a pool's YAML definition.")] = "process",
+    pool_name: Annotated[str | None, Parameter(help="Default: rolleval-NAME, after the watch file.")] = None,
+    image: Annotated[str | None, Parameter(help="The image of a Kubernetes pool's jobs.")] = None,
+    worker_file: Annotated[str | None, Parameter(help="The watch file's path on the workers, if another.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Create or update a watch file's work pool and deployments on the server at PREFECT_API_URL."""
+    from rolleval.api import operating
+    from rolleval.rolling.pools import read_pool
+    from rolleval.rolling.watch import read_watch
+
+    watch, definition = read_watch(file), read_pool(pool)
+    definition = definition.with_image(image) if image else definition
+    definition = definition.model_copy(update={"watch_file": worker_file or definition.watch_file})
+    deployed = operating.deploy(watch, definition, pool_name)
+    if json:
+        output.print_json(deployed.model_dump(mode="json"))
+    else:
+        _print_deployed(deployed)
+        say(output.results, f"To run them: {shlex.join(['prefect', 'worker', 'start', '--pool', deployed.work_pool])}")
+
+
+def _print_deployed(deployed: Deployed) -> None:
+    width = max(map(len, deployed.deployments))
+    for name, link in deployed.deployments.items():
+        say(output.results, f"{name:{width}}  {link or ''}")
+    say(output.results, f"roll's schedule: {deployed.schedule or 'none'}.")

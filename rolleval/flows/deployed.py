@@ -1,0 +1,135 @@
+"""The flows that a worker starts. Their parameters are the forms, and all else comes from the watch file."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from prefect import Flow, get_client
+from prefect.runtime import flow_run
+from prefect.states import Cancelled, Completed, Failed
+
+from rolleval.config import Options
+from rolleval.errors import InputError, RollevalError
+from rolleval.flows import evaluate as evaluating
+from rolleval.flows import roll as rolling
+from rolleval.flows.run_page import flow_run_id, forwarding_log, page_link
+from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run, settled_config
+from rolleval.pipeline.rescoring import draft_rescoring
+from rolleval.pipeline.work import Work
+from rolleval.processes.garbage import rare_garbage_collection
+from rolleval.results import Notice
+from rolleval.rolling import forms, requests
+from rolleval.rolling.agenda import rows_for
+from rolleval.rolling.roll import Roll
+from rolleval.rolling.watch import Watch, watch_of_worker
+from rolleval.store import parts, runs
+from rolleval.store.files import open_store
+from rolleval.store.manifest import digest_of
+from rolleval.tasks.context import RunContext
+from rolleval.tasks.notifying import notify
+from rolleval.tasks.secrets import config_with_keys, revealed
+
+log = logging.getLogger(__name__)
+
+FormT = TypeVar("FormT", bound=Options)
+
+MOST_CRASHES = 5
+
+_FOR_ONE_ATTEMPT = ("api_key", "judge_api_key", "judge_price", "ray")
+_LIMITS = {"concurrency", "timeout", "max_retries", "rpm", "tpm", "price", "max_cost"}
+
+
+def _flow(name: str, form: type[FormT], body: Callable[[Watch, FormT, Work], Any]) -> Flow[..., Any]:
+    def start(**fields: Any) -> Any:
+        work = Work()
+        with forwarding_log(), rare_garbage_collection():
+            return work.carried_out(
+                lambda: _guarded(lambda watch: body(watch, forms.filled(form, fields, watch), work))
+            )
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = [inspect.Parameter(field, keyword, default=None) for field in form.model_fields]
+    start.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    start.__name__ = start.__qualname__ = name
+    return Flow(start, name=name, task_runner=evaluating.task_runner(), persist_result=False)
+
+
+def _guarded(body: Callable[[Watch], Any]) -> Any:
+    """Bad input ends the flow run with one message. A failure is announced, unless a roll has done so itself."""
+    watch = None
+    try:
+        watch = watch_of_worker()
+        _note_crashes(watch)
+        return body(watch)
+    except Exception as error:
+        message = str(error) if isinstance(error, RollevalError) else repr(error)
+        if watch and not isinstance(error, rolling.FailedRollError):
+            notify(watch, Notice(event="failure", subject=f"{flow_run.flow_name} failed", text=message), page_link())
+        if not isinstance(error, RollevalError):
+            raise
+        log.error("%s", message)
+        return Failed(message=message)
+
+
+def _note_crashes(watch: Watch) -> None:
+    with get_client(sync_client=True) as client:
+        states = sorted(client.read_flow_run_states(flow_run_id()), key=lambda state: state.timestamp)
+    endings = [state for state in states if state.is_final()]
+    crashes = next((count for count, state in enumerate(reversed(endings)) if not state.is_crashed()), len(endings))
+    if crashes >= MOST_CRASHES:
+        raise RollevalError(f"The flow run has crashed {crashes} times in a row, so it is not resumed again.")
+    if crashes:
+        text = f"{endings[-1].message} It is being resumed."
+        notify(watch, Notice(event="failure", subject=f"{flow_run.flow_name} crashed", text=text), page_link())
+
+
+def _evaluate(watch: Watch, form: forms.EvaluateForm, work: Work) -> Any:
+    model = requests.model_for(form, watch)
+    config, store = config_with_keys(model), open_store(model.config.store, create=True)
+    # So that Retry goes on with the run that this flow run began.
+    claim = digest_of(["flow run", str(flow_run_id())], 32)
+    if manifest := parts.latest_claim(store, claim)[1]:
+        if manifest.config["api_url"] != config.api_url:
+            raise InputError(f"the watch file has another endpoint than run {manifest.run_id} had. Start a new run.")
+        changes: Mapping[str, Any] = {name: getattr(config, name) for name in (*_FOR_ONE_ATTEMPT, *_LIMITS)}
+        config = config_to_resume(manifest, changes)
+    else:
+        manifest = parts.claim(store, claim, 0, draft_run(config, pinned=rows_for(config, watch))[1])
+    record_run(store, manifest)
+    return _bring_to_its_scores(RunContext(store, manifest, Attempt(settled_config(config, manifest))), work)
+
+
+def _rescore(watch: Watch, form: forms.RescoreForm, work: Work) -> Any:
+    store = open_store(watch.store)
+    manifest = runs.find_run(store, form.run)
+    stored = runs.as_scored(store, manifest, runs.read_result(store, manifest)).marking.judge
+    changes, key = requests.judge_for(form, watch, stored)
+    changes["judge_api_key"] = None if key is None else revealed(key)
+    return _bring_to_its_scores(RunContext(store, *draft_rescoring(store, manifest, changes, [])), work)
+
+
+def _bring_to_its_scores(run: RunContext, work: Work) -> Any:
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_name(flow_run_id(), f"{run.manifest.model.name} {run.manifest.run_id}")
+    with work.on(run.store, run.manifest, run.attempt):
+        return evaluating.carry_out(run)
+
+
+def _roll(watch: Watch, form: forms.RollForm, work: Work) -> Any:
+    own = Roll(watch, form.models or [], work)
+    with own.alone() as skipped:
+        if skipped:
+            return Cancelled(message=skipped.warnings[0])
+        result = rolling.carry_out(own, has_page=True)
+    for warning in result.warnings:
+        log.warning("%s", warning)
+    if result.complete and not any(turn.was_due for turn in own.agenda.turns):
+        return Completed(message="Nothing is new.")
+    return rolling.ending(own, result)
+
+
+evaluate = _flow("evaluate", forms.EvaluateForm, _evaluate)
+rescore = _flow("rescore", forms.RescoreForm, _rescore)
+roll = _flow("roll", forms.RollForm, _roll)

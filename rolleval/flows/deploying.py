@@ -1,0 +1,103 @@
+"""Create or update a watch file's work pool and deployments. What an operator has paused stays paused."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
+from prefect.utilities.urls import url_for
+
+from rolleval.config import Options
+from rolleval.errors import InputError
+from rolleval.flows.automations import apply_automations
+from rolleval.flows.prefect_api import HEARTBEAT_SECONDS, TAG
+from rolleval.results import Deployed
+from rolleval.rolling import forms
+from rolleval.rolling.pools import Pool
+from rolleval.rolling.watch import FILE_VARIABLE, Watch
+from rolleval.text import excerpt
+
+_SCHEDULE_SLUG = "watch-file"
+_DEPLOYMENTS: dict[str, tuple[type[Options], str]] = {
+    "evaluate": (forms.EvaluateForm, "Evaluate one model, asking only for the answers that the store lacks."),
+    "roll": (forms.RollForm, "Look for new rows, evaluate each listed model on them, and update the leaderboard."),
+    "rescore": (forms.RescoreForm, "Score a run again from its stored replies, perhaps with a judge."),
+}
+
+
+def deploy(watch: Watch, pool: Pool, pool_name: str, environment: Mapping[str, str] = {}) -> Deployed:
+    settings = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), "DO_NOT_TRACK": "1", **environment}
+    settings[FILE_VARIABLE] = pool.watch_file or str(watch.path or "")
+    try:
+        with get_client(sync_client=True) as client:
+            _apply_pool(client, pool, pool_name, settings)
+            apply_automations(client)
+            ids = {name: _apply_deployment(client, watch, pool_name, name) for name in _DEPLOYMENTS}
+    except PrefectHTTPStatusError as error:
+        raise InputError(f"the Prefect server refused the deployment: {excerpt(error.response.text)}") from None
+    return Deployed(
+        work_pool=pool_name,
+        deployments={f"{name}/{watch.name}": url_for("deployment", obj_id=own) for name, own in ids.items()},
+        schedule=watch.own.schedule and f"{watch.own.schedule.cron} ({watch.own.schedule.timezone})",
+    )
+
+
+def _apply_pool(client: SyncPrefectClient, pool: Pool, name: str, environment: dict[str, str]) -> None:
+    fields = pool.model_dump(include={"description", "concurrency_limit"})
+    fields["base_job_template"] = pool.job_template(environment)
+    try:
+        known = client.read_work_pool(name)
+    except ObjectNotFound:
+        client.create_work_pool(WorkPoolCreate(name=name, type=pool.type, **fields))
+        return
+    if known.type != pool.type:
+        raise InputError(f"the work pool {name} is of the type {known.type}: delete it, or give another --pool-name")
+    client.update_work_pool(name, WorkPoolUpdate(**fields))
+
+
+def _apply_deployment(client: SyncPrefectClient, watch: Watch, pool_name: str, name: str) -> UUID:
+    form, description = _DEPLOYMENTS[name]
+    known, is_roll = None, name == "roll"
+    with suppress(ObjectNotFound):
+        known = client.read_deployment_by_name(f"{name}/{watch.name}")
+    return client.create_deployment(
+        client.create_flow_from_name(name),
+        watch.name,
+        version=version("rolleval"),
+        description=description,
+        entrypoint=f"rolleval.flows.deployed.{name}",
+        work_pool_name=pool_name,
+        tags=[TAG],
+        paused=bool(known and known.paused),
+        schedules=_schedules(watch, known, is_roll),
+        parameters=forms.defaults_of(form, watch),
+        parameter_openapi_schema=forms.schema_of(form, watch),
+        enforce_parameter_schema=True,
+        # The next tick does whatever a skipped one would have.
+        concurrency_limit=1 if is_roll else None,
+        concurrency_options=ConcurrencyOptions(collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
+        if is_roll
+        else None,
+    )
+
+
+def _schedules(watch: Watch, known: DeploymentResponse | None, is_roll: bool) -> list[DeploymentScheduleCreate]:
+    """Those that were added in the UI are kept."""
+    earlier = known.schedules if known else []
+    kept = [
+        DeploymentScheduleCreate(schedule=own.schedule, active=own.active, parameters=own.parameters, slug=own.slug)
+        for own in earlier
+        if own.slug != _SCHEDULE_SLUG and own.schedule
+    ]
+    if not (is_roll and watch.own.schedule):
+        return kept
+    is_active = all(own.active for own in earlier if own.slug == _SCHEDULE_SLUG)
+    cron = CronSchedule(**watch.own.schedule.model_dump())
+    return [DeploymentScheduleCreate(schedule=cron, active=is_active, slug=_SCHEDULE_SLUG), *kept]

@@ -1,0 +1,83 @@
+"""The `roll` flow: look at the sources, evaluate each model on what it lacks, and update the leaderboard."""
+
+import logging
+
+from prefect import flow, tags
+
+from rolleval.errors import RollevalError
+from rolleval.flows.evaluate import Ending, IncompleteRunError, ending_of
+from rolleval.flows.launch import evaluated
+from rolleval.flows.prefect_api import TAG
+from rolleval.flows.run_page import heeding_cancel, page_link, show_markdown
+from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.prepare import record_run, sends_no_key, settled_config
+from rolleval.report.leaderboard import write_leaderboard, write_roll
+from rolleval.report.sheets import MarkdownSheet
+from rolleval.results import RollResult
+from rolleval.rolling.agenda import Turn, claimed
+from rolleval.rolling.roll import Roll
+from rolleval.store.files import open_store
+from rolleval.tasks.context import RunContext, as_is
+from rolleval.tasks.roll_steps import look_at_sources, publish
+from rolleval.tasks.secrets import config_with_keys
+from rolleval.text import excerpt
+
+log = logging.getLogger(__name__)
+
+
+class FailedRollError(RollevalError):
+    """Makes Prefect show the roll as failed, once every model has had its turn."""
+
+
+def roll_here(roll: Roll, *, has_page: bool) -> RollResult:
+    """For a roll that this process has begun itself."""
+    results: list[RollResult] = []
+
+    @flow(name="roll", flow_run_name=f"roll {roll.watch.name}", persist_result=False)
+    def roll_flow() -> Ending[RollResult]:
+        results.append(carry_out(roll, has_page=has_page))
+        return ending(roll, results[0])
+
+    with tags(TAG):
+        state = roll_flow(return_state=True)
+    return results[0] if results else state.result()  # type: ignore[return-value]
+
+
+def carry_out(roll: Roll, *, has_page: bool) -> RollResult:
+    link = page_link() if has_page else None
+    with heeding_cancel(roll.work.cancel):
+        look_at_sources(as_is(roll))
+        for turn in roll.agenda.turns:
+            if turn.was_due and not roll.work.stop.is_set:
+                _take_turn(roll, turn, has_page)
+        result = roll.result(publish(as_is(roll), link))
+    sheet = MarkdownSheet()
+    sheet.heading(f"Roll of {roll.watch.name}")
+    write_roll(sheet, result)
+    if board := roll.board:
+        write_leaderboard(sheet, board)
+    show_markdown("Results", str(sheet))
+    return result
+
+
+def ending(roll: Roll, result: RollResult) -> Ending[RollResult]:
+    return ending_of(result, roll.work.stop, None if result.complete else FailedRollError(" ".join(result.failures)))
+
+
+def _take_turn(roll: Roll, turn: Turn, has_page: bool) -> None:
+    assert turn.manifest
+    try:
+        config, store = config_with_keys(turn.model), open_store(turn.model.config.store)
+        draft = turn.manifest.model_copy(update={"sends_no_key": sends_no_key(config)})
+        turn.manifest = manifest = claimed(store, draft)
+        record_run(store, manifest)
+        log.info("%s: run %s.", turn.model.name, manifest.run_id)
+        attempt = Attempt(settled_config(config, manifest))
+        with roll.work.on(store, manifest, attempt):
+            turn.result = evaluated(RunContext(store, manifest, attempt, has_page=has_page))
+        if not turn.result.complete and not roll.work.stop.is_set:
+            turn.failure = str(IncompleteRunError(turn.result, advice="The next roll goes on with it."))
+    except RollevalError as error:
+        turn.failure = str(error)
+    except Exception as error:  # a fault of ours must not stop the other models either
+        turn.failure = excerpt(repr(error))

@@ -1,0 +1,123 @@
+"""A flow run's page in Prefect's UI: its log, progress and tables, and its Cancel button."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from uuid import UUID
+
+from prefect import get_client, get_run_logger
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.context import FlowRunContext
+from prefect.utilities.urls import url_for
+
+from rolleval.pipeline.attempt import Progress
+from rolleval.report.progress import PHASES, Meter
+from rolleval.report.tables import result_markdown
+from rolleval.results import RunResult
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.5
+_PROGRESS_SECONDS = 4
+
+
+def flow_run_id() -> UUID:
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    return context.flow_run.id
+
+
+def page_link() -> str | None:
+    return url_for("flow-run", obj_id=flow_run_id())
+
+
+@contextmanager
+def heeding_cancel(cancel: Callable[[str], None], tick: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """A worker signals only its own flow runs: not a subflow, one from a terminal, or one that outlived it."""
+    own, is_over = flow_run_id(), threading.Event()
+
+    def watch() -> None:
+        with get_client(sync_client=True) as client:
+            while not is_over.wait(_POLL_SECONDS):
+                with suppress(Exception):  # a run goes on without its page
+                    state = client.read_flow_run(own).state
+                    if state and (state.is_cancelling() or state.is_cancelled()):
+                        cancel("Cancelled in Prefect.")
+                    tick()
+
+    threading.Thread(target=copy_context().run, args=(watch,), name="rolleval-page", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+
+
+@contextmanager
+def forwarding_log() -> Iterator[None]:
+    """For a flow run on a worker, where no terminal shows our notices."""
+    run_log, own = get_run_logger(), logging.getLogger("rolleval")
+
+    class Forwarder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            run_log.log(record.levelno, "%s", record.getMessage())
+
+    level = own.level
+    own.setLevel(logging.INFO)
+    own.addHandler(forwarder := Forwarder())
+    try:
+        yield
+    finally:
+        own.removeHandler(forwarder)
+        own.setLevel(level)
+
+
+def show_markdown(title: str, markdown: str) -> None:
+    with suppress(Exception), get_client(sync_client=True) as client:
+        client.create_artifact(
+            ArtifactCreate(type="markdown", description=title, data=markdown, flow_run_id=flow_run_id())
+        )
+
+
+class ProgressArtifact:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._meter = Meter()
+        self._flow_run_id = flow_run_id()
+        self._id: UUID | None = None
+        self._due = 0.0
+        self._lock = threading.Lock()
+
+    def update(self) -> None:
+        progress, now = self._progress, time.monotonic()
+        if now >= self._due:
+            self._due = now + _PROGRESS_SECONDS
+            words = (
+                f"Asked {self._meter.describe(progress, now)}" if progress.phase == "asking" else PHASES[progress.phase]
+            )
+            self._show(self._share(), words)
+
+    def finish(self, result: RunResult) -> None:
+        self._due = float("inf")
+        is_complete = (result.part or result).complete
+        words = f"{'Done' if is_complete else 'Stopped'}: asked {result.asked:,}, reused {result.reused:,}."
+        with suppress(Exception):  # a run goes on without its page
+            self._show(100.0 if is_complete else self._share(), words, is_last=True)
+        show_markdown("Results", result_markdown(result))
+
+    def _share(self) -> float:
+        return round(min(100.0, 100 * self._progress.counts.asked / max(1, self._progress.to_ask)), 1)
+
+    def _show(self, percent: float, words: str, *, is_last: bool = False) -> None:
+        with self._lock, get_client(sync_client=True) as client:
+            if self._due == float("inf") and not is_last:
+                return
+            if self._id:
+                client.update_artifact(self._id, ArtifactUpdate(data=percent, description=words))
+            else:
+                artifact = ArtifactCreate(
+                    type="progress", description=words, data=percent, flow_run_id=self._flow_run_id
+                )
+                self._id = client.create_artifact(artifact).id

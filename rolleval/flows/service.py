@@ -1,0 +1,123 @@
+"""The parts of `rolleval serve`: a Prefect server that keeps its history, and a worker."""
+
+import ipaddress
+import os
+import shlex
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
+
+from rolleval.errors import InputError, RollevalError
+from rolleval.flows.prefect_api import bypassing_proxy, check_reachable
+from rolleval.processes.server import HOST, ChildServer, environment_without_keys
+from rolleval.processes.service import announced, lets_us_in
+from rolleval.rolling.pools import Pool, read_pool
+
+DEFAULT_PORT = 4200
+
+_STARTUP_SECONDS = 600
+_POLL_SECONDS = 2
+# A flow run that is told to stop waits for its requests in flight, and saves them.
+_SAVING_SECONDS = 25
+
+
+@contextmanager
+def service_server(host: str | None, port: int | None) -> Iterator[ChildServer | None]:
+    """Yields None if Prefect's settings name a server already."""
+    if url := get_current_settings().api.url:
+        if host or port:
+            raise InputError("PREFECT_API_URL names a server to join, so --host and --port do not apply")
+        check_reachable(url)
+        yield None
+        return
+    host, port = host or HOST, port or DEFAULT_PORT
+    secret = get_current_settings().server.api.auth_string
+    auth_string = secret.get_secret_value() if secret else None
+    if not auth_string and not _is_loopback(host):
+        raise InputError(
+            f"--host {host} would let other machines run flows here. "
+            "Set PREFECT_SERVER_API_AUTH_STRING=user:password first."
+        )
+    _check_free(host, port)
+    reached_at = {"0.0.0.0": HOST, "::": "::1"}.get(host, host)
+    origin = f"http://{f'[{reached_at}]' if ':' in reached_at else reached_at}:{port}"
+    with ExitStack() as stack:
+        server = stack.enter_context(ChildServer(port))
+        command = [sys.executable, "-m", "prefect", "server", "start", "--host", host, "--port", str(port)]
+        server.start(command, _server_environment(origin))
+        deadline = time.monotonic() + _STARTUP_SECONDS
+        while not lets_us_in(f"{origin}/api", auth_string):
+            if server.has_exited or time.monotonic() > deadline:
+                raise RollevalError(f"the Prefect server did not start. {server.last_words()}")
+            time.sleep(0.2)
+        stack.enter_context(bypassing_proxy(reached_at))
+        stack.enter_context(
+            temporary_settings({PREFECT_API_URL: f"{origin}/api", PREFECT_API_AUTH_STRING: auth_string})
+        )
+        stack.enter_context(announced(f"{origin}/api"))
+        yield server
+
+
+def ui_address() -> str:
+    return get_current_settings().ui_url or ""
+
+
+def local_pool() -> Pool:
+    """With its command stated, a flow run starts in one process instead of three."""
+    pool = read_pool("process")
+    command = {"command": shlex.join([sys.executable, "-m", "prefect.engine"]), "stream_output": False}
+    return pool.model_copy(update={"job_configuration": pool.job_configuration | command})
+
+
+@contextmanager
+def worker(pool_name: str) -> Iterator[ChildServer]:
+    api = get_current_settings().api
+    secrets = {"PREFECT_API_AUTH_STRING": api.auth_string, "PREFECT_API_KEY": api.key}
+    environment = {"PREFECT_WORKER_QUERY_SECONDS": str(_POLL_SECONDS), **os.environ, "PREFECT_API_URL": api.url or ""}
+    environment |= {name: secret.get_secret_value() for name, secret in secrets.items() if secret}
+    with ChildServer(grace_seconds=_SAVING_SECONDS) as child:
+        child.start([sys.executable, "-m", "prefect", "worker", "start", "--pool", pool_name], environment)
+        yield child
+
+
+def _server_environment(origin: str) -> dict[str, str]:
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "rolleval", "prefect").expanduser()
+    home = Path(os.environ.get("PREFECT_HOME") or state).expanduser().absolute()
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create {home} for Prefect's database: {error.strerror}. Set PREFECT_HOME.") from None
+    defaults = {
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        # Prefect's own default lets any page in the user's browser call the API.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": origin,
+        # So that the UI works under any name of this machine.
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+    }
+    auth = get_current_settings().server.api.auth_string
+    # The setting may come from a profile, which the server would not see under another home.
+    fixed = {"PREFECT_HOME": str(home), **({"PREFECT_SERVER_API_AUTH_STRING": auth.get_secret_value()} if auth else {})}
+    return defaults | environment_without_keys() | fixed
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _check_free(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(
+            f"cannot listen on {host}:{port}: {reason}. Give another --port, or set PREFECT_API_URL to join a server."
+        ) from None

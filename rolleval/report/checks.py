@@ -1,0 +1,41 @@
+"""What a dry run and `verify` have found, on a terminal."""
+
+from rich.console import Console
+
+from rolleval.report.tables import NO_PRICE, price_line
+from rolleval.report.terminal import print_table, say
+from rolleval.results import Preview, Verification
+from rolleval.text import counted, dollars
+
+
+def print_preview(console: Console, preview: Preview) -> None:
+    for kind, prompt in preview.prompts.items():
+        say(console, f"── A prompt of {kind} ──", "bold")
+        say(console, prompt + "\n")
+    say(console, f"Dry run for {preview.model}, protocol {preview.protocol.title}: nothing was asked.", "bold")
+    header = ["benchmark", "subsets", "rows", "cached", "to ask", "prompt tokens, estimated", "reply tokens, at most"]
+    rows = []
+    for name, b in preview.benchmarks.items():
+        counts = (b.subsets, b.rows, b.cached, b.to_ask, b.estimated_prompt_tokens, b.max_completion_tokens)
+        rows.append([name, *(f"{count:,}" for count in counts)])
+    print_table(console, header, rows)
+    if preview.price:
+        prompts = sum(b.estimated_prompt_dollars or 0 for b in preview.benchmarks.values())
+        replies = sum(b.max_completion_dollars or 0 for b in preview.benchmarks.values())
+        say(console, f"Cost: about {dollars(prompts)} for the prompts, and at most {dollars(replies)} for the replies.")
+        say(console, price_line(preview.price), "dim")
+    else:
+        say(console, f"Cost: {NO_PRICE}")
+    for warning in preview.warnings:
+        say(console, warning, "yellow")
+
+
+def print_verification(console: Console, found: Verification) -> None:
+    for problem in found.problems:
+        say(console, f"{problem.path}: {problem.problem}{'; moved to damaged/' if problem.set_aside else ''}", "yellow")
+    held = ", ".join([counted(found.files, "file"), counted(found.runs, "run"), counted(found.answers, "answer")])
+    say(console, f"{found.store}: {held}. {counted(len(found.problems), 'problem')}.", "bold")
+    if found.answered_twice:
+        say(console, f"Replies that repeat an earlier one's request, and do not count: {found.answered_twice:,}.")
+    if found.set_aside:
+        say(console, f"damaged/ holds {counted(found.set_aside, 'file')}.")

@@ -1,0 +1,63 @@
+"""A leaderboard, and what a roll did, as tables."""
+
+from rolleval.report.figures import percent
+from rolleval.report.sheets import MarkdownSheet, Sheet
+from rolleval.results import RollResult
+from rolleval.store.leaderboards import Entry, Leaderboard, Score
+from rolleval.text import excerpt
+
+_MOST_RELEASES = 4
+
+
+def leaderboard_markdown(board: Leaderboard) -> str:
+    write_leaderboard(sheet := MarkdownSheet(), board, most_releases=None)
+    return str(sheet)
+
+
+def write_leaderboard(sheet: Sheet, board: Leaderboard, most_releases: int | None = _MOST_RELEASES) -> None:
+    sheet.heading(f"Leaderboard {board.watch}, as of {board.updated_at:%Y-%m-%d %H:%M} UTC")
+    sheet.line("Scores are acc in percent, with their 95% intervals in brackets.", "dim")
+    for name in dict.fromkeys(name for entry in board.entries for name in entry.benchmarks):
+        scores = [(entry, entry.benchmarks[name]) for entry in board.entries if name in entry.benchmarks]
+        scores.sort(key=lambda pair: (pair[0].is_behind, -(pair[1].acc.value if pair[1].acc else 0)))
+        releases = sorted({release for _, score in scores for release in score.releases})[-(most_releases or 0) :]
+        is_mixed = len({entry.protocol for entry, _ in scores}) > 1
+        sheet.gap()
+        sheet.heading(f"{name}: {scores[0][1].title}" + f". Protocol {scores[0][0].protocol.title}" * (not is_mixed))
+        rows = [_row(entry, score, releases, is_mixed) for entry, score in scores]
+        sheet.table(["model", "rows", "all", *releases], rows)
+    if behind := [entry.name for entry in board.entries if entry.is_behind]:
+        sheet.line(f"Behind, with the scores of an earlier run: {', '.join(behind)}.", "yellow")
+
+
+def write_roll(sheet: Sheet, result: RollResult) -> None:
+    if result.models:
+        rows = [
+            [
+                excerpt(own.name, 60),
+                own.status.replace("_", " "),
+                own.run_id or "-",
+                f"{own.asked:,}",
+                f"{own.reused:,}",
+            ]
+            for own in result.models
+        ]
+        sheet.table(["model", "status", "run", "asked", "reused"], rows, left=3)
+        if all(own.status == "up_to_date" for own in result.models):
+            sheet.line("Nothing is new.")
+    for warning in result.warnings:
+        sheet.line(f"Warning: {warning}", "yellow")
+    for notice in result.news:
+        if notice.event == "drop":
+            sheet.line(f"{notice.subject}. {notice.text}", "yellow")
+    for failure in result.failures:
+        sheet.line(f"Failed: {failure}", "red")
+    if result.leaderboard:
+        sheet.line(f"Files: {result.leaderboard.rpartition('/')[0]}", "dim")
+
+
+def _row(entry: Entry, score: Score, releases: list[str], names_protocol: bool) -> list[str]:
+    notes = [entry.protocol.title] * names_protocol + ["behind"] * entry.is_behind
+    label = excerpt(entry.name, 60) + (f" ({', '.join(notes)})" if notes else "")
+    by_release = (percent(score.releases[release]) if release in score.releases else "-" for release in releases)
+    return [label, f"{score.rows:,}", percent(score.acc), *by_release]

@@ -1,0 +1,75 @@
+"""Lines and tables, on a terminal or as Markdown. In both, other people's text stays text."""
+
+import re
+from collections.abc import Sequence
+from typing import Protocol
+
+from rich.console import Console
+
+from rolleval.report.terminal import print_table, say
+from rolleval.text import printable
+
+_CODE = re.compile(r"((?<!`)`[^`]+`(?!`))")
+_MARKUP = re.compile(
+    r"[\\`*<>&~$@#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|:(?=//)|(?<=www)\.|^[-+=\[]|(?<=\d)[.)](?= )"
+)
+
+
+class Sheet(Protocol):
+    def heading(self, text: str) -> None: ...
+
+    def line(self, text: str, style: str = "") -> None: ...
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:
+        """The first `left` columns hold words, and the others figures."""
+
+    def gap(self) -> None: ...
+
+
+class TerminalSheet:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def heading(self, text: str) -> None:
+        say(self._console, text, "bold")
+
+    def line(self, text: str, style: str = "") -> None:
+        say(self._console, text, style)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:
+        print_table(self._console, header, rows, left)
+
+    def gap(self) -> None:
+        self._console.print()
+
+
+class MarkdownSheet:
+    def __init__(self) -> None:
+        self._blocks: list[str] = []
+
+    def __str__(self) -> str:
+        return "\n\n".join(self._blocks) + "\n"
+
+    def heading(self, text: str) -> None:
+        self._blocks.append(f"{'###' if self._blocks else '##'} {_escaped(text)}")
+
+    def line(self, text: str, style: str = "") -> None:
+        words = _escaped(text.replace("   ", " · "))
+        self._blocks.append(f"**{words}**" if "bold" in style else f"> {words}" if "yellow" in style else words)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:
+        head, *body = (
+            [_escaped(cell, keeps_code=False).replace("|", r"\|") for cell in row] for row in (header, *rows)
+        )
+        rule = ["---" if place < left else "---:" for place in range(len(header))]
+        self._blocks.append("\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *body)))
+
+    def gap(self) -> None:
+        """Blocks stand apart anyway."""
+
+
+def _escaped(text: str, *, keeps_code: bool = True) -> str:
+    """What stands between backticks is text already."""
+    line = " ".join(printable(text).split())
+    pieces = _CODE.split(line) if keeps_code else [line]
+    return "".join(piece if place % 2 else _MARKUP.sub(r"\\\g<0>", piece) for place, piece in enumerate(pieces))

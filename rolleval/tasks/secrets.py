@@ -1,0 +1,36 @@
+"""Fetch the secrets that a watch file names. They live in memory only."""
+
+import os
+
+from prefect.blocks.system import Secret as SecretBlock
+from pydantic import SecretStr
+
+from rolleval.config import RunConfig
+from rolleval.errors import InputError
+from rolleval.pipeline.prepare import api_key_of
+from rolleval.rolling.watch import WatchedModel
+from rolleval.rolling.watch_fields import NamedSecret, Secret
+
+
+def revealed(secret: Secret) -> SecretStr:
+    if not isinstance(secret, NamedSecret):
+        return secret
+    if secret.kind == "env":
+        if not (value := os.environ.get(secret.name)):
+            raise InputError(f"the environment variable {secret.name} is not set")
+        return SecretStr(value)
+    try:
+        content = SecretBlock.load(secret.name, _sync=True).get()  # type: ignore[call-arg, union-attr]
+    except ValueError:
+        raise InputError(f"the Prefect server has no Secret block {secret.name}") from None
+    if not isinstance(content, str) or not content:
+        raise InputError(f"the Secret block {secret.name} must hold a text")
+    return SecretStr(content)
+
+
+def config_with_keys(model: WatchedModel) -> RunConfig:
+    named = {"api_key": model.own.api_key if model.config.api_url else None}
+    named["judge_api_key"] = model.own.judge_api_key if model.config.judge_api_url else None
+    config = model.config.model_copy(update={name: revealed(own) for name, own in named.items() if own is not None})
+    api_key_of(config)
+    return config
