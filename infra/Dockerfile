@@ -18,7 +18,7 @@ CMD ["--help"]
 FROM python:3.12.8-slim-bookworm AS api
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY rolleval /src/rolleval
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src \
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[kubernetes]" \
     && useradd --create-home --uid 10001 rolleval
 ENV HOME=/home/rolleval
 USER 10001

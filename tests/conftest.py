@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import uuid
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from subprocess import CompletedProcess
@@ -34,6 +35,8 @@ def pytest_configure(config):
     # The model cache stays where it is; everything else that would go to the home folder goes here.
     os.environ.setdefault("HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))  # noqa: PTH118
     os.environ.update(PREFECT_HOME=home, XDG_CACHE_HOME=home, MODELSCOPE_HOME=home, MODELSCOPE_API_MAX_RETRIES="1")
+    # Its first import replaces the root logger's handlers, which during a test would include caplog's.
+    import_module("prefect.main")
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +77,14 @@ def bucket(s3_endpoint, monkeypatch):
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     yield f"s3://{servers.BUCKET}/{uuid.uuid4().hex}"
     fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+
+@pytest.fixture
+def browser():
+    from testkit.browser import chromium
+
+    with chromium(shutil.which("chromium") or missing_program("Chromium")) as browser:
+        yield browser
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import httpx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -113,11 +114,11 @@ def finish(process, timeout=240):
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
-def wait_until(condition, timeout=120):
+def wait_until(condition, timeout=120, every=0.02):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(every)
     return value
 
 
@@ -128,3 +129,22 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def toml(settings):
+    def value(own):
+        if isinstance(own, dict):
+            return "{" + ", ".join(f"{name} = {value(inner)}" for name, inner in own.items()) + "}"
+        return f"[{', '.join(map(value, own))}]" if isinstance(own, list) else json.dumps(own, default=str)
+
+    return "".join(f"{name} = {value(own)}\n" for name, own in settings.items())
+
+
+def prefect_call(method, url, body=None, **options):
+    """A server on SQLite says 503 while its database is locked."""
+    answers = (httpx.request(method, url, json=body, timeout=60, **options) for _ in range(20))
+    return next(answer for answer in answers if answer.status_code != 503)
+
+
+def prefect_records(url, kind, **filters):
+    return prefect_call("POST", f"{url}/{kind}/filter", filters).raise_for_status().json()

@@ -29,10 +29,11 @@ def apply_automations(client: SyncPrefectClient) -> None:
             resume,
         ),
     ):
-        if known := client.read_automations_by_name(automation.name):
-            client.update_automation(known[0].id, automation.model_copy(update={"enabled": known[0].enabled}))
-        else:
+        if not (known := client.read_automations_by_name(automation.name)):
             client.create_automation(automation)
+        elif (known[0].trigger, known[0].actions) != (automation.trigger, automation.actions):
+            # Only then, since an update makes the server forget the heartbeats that it is waiting for.
+            client.update_automation(known[0].id, automation.model_copy(update={"enabled": known[0].enabled}))
 
 
 def _on_silence(

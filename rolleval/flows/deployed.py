@@ -19,7 +19,8 @@ from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run, s
 from rolleval.pipeline.rescoring import draft_rescoring
 from rolleval.pipeline.work import Work
 from rolleval.processes.garbage import rare_garbage_collection
-from rolleval.results import Notice
+from rolleval.report.figures import percent
+from rolleval.results import Notice, RunResult
 from rolleval.rolling import forms, requests
 from rolleval.rolling.agenda import rows_for
 from rolleval.rolling.roll import Roll
@@ -114,7 +115,11 @@ def _bring_to_its_scores(run: RunContext, work: Work) -> Any:
     with get_client(sync_client=True) as client:
         client.set_flow_run_name(flow_run_id(), f"{run.manifest.model.name} {run.manifest.run_id}")
     with work.on(run.store, run.manifest, run.attempt):
-        return evaluating.carry_out(run)
+        result = evaluating.carry_out(run)
+    if not isinstance(result, RunResult):
+        return result
+    scores = (f"{name}: acc {percent(own.metrics['acc'])}" for name, own in result.benchmarks.items())
+    return Completed(message=". ".join(scores))
 
 
 def _roll(watch: Watch, form: forms.RollForm, work: Work) -> Any:

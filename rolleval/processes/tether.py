@@ -25,7 +25,9 @@ def _die_with_parent() -> None:
 
 def main(scratch: str, grace_seconds: str, *command: str) -> None:
     try:
-        signal.signal(signal.SIGTERM, lambda *_: None)
+        # Also SIGINT, which a background job would pass on as ignored. Prefect's worker stops itself with it.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: None)
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=_die_with_parent)  # noqa: PLW1509
         while child.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
             pass

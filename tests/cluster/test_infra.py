@@ -1,5 +1,6 @@
 """The manifests against a real API server, which validates them but runs no pod."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -92,3 +93,43 @@ def test_the_dockerfile():
     linter = shutil.which("dockerfile-utils") or missing_program("dockerfile-utils")
     done = subprocess.run([linter, "lint", "--json", dockerfile], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout) == []
+
+
+def test_the_worker_may_create_the_job_that_prefect_makes_from_the_gpu_pool(kubectl, cli, prefect):
+    from prefect import get_client
+    from prefect_kubernetes.worker import KubernetesWorkerJobConfiguration
+
+    kubectl("create", "namespace", "rolleval")
+    kubectl("label", "namespace", "rolleval", "pod-security.kubernetes.io/warn=restricted")
+    kubectl("apply", "--namespace=rolleval", "--validate=strict", "--kustomize", KUBERNETES / "worker")
+    deployed = cli(
+        "deploy", KUBERNETES / "worker" / "watch.toml", "--pool=kubernetes", "--image=mine:1", "--json"
+    ).json()
+    assert deployed["work_pool"] in kubectl("get", "--namespace=rolleval", "deployment", "rolleval-worker", "-o=yaml")
+
+    async def job():
+        async with get_client() as client:
+            flow_run = await client.create_flow_run_from_deployment(
+                (await client.read_deployment_by_name("roll/rolling")).id
+            )
+            pool = await client.read_work_pool(deployed["work_pool"])
+            made = await KubernetesWorkerJobConfiguration.resolve_for_flow_run(
+                flow_run, client=client, work_pool=pool, worker_name="test"
+            )
+            return made.job_manifest
+
+    manifest = asyncio.run(job())
+    # Prefect requires these in the pod, where Kubernetes drops them.
+    for stray in ("parallelism", "completions"):
+        del manifest["spec"]["template"]["spec"][stray]
+    as_worker = ["--namespace=rolleval", "--as=system:serviceaccount:rolleval:rolleval-worker"]
+    made = json.loads(
+        kubectl("create", *as_worker, "--validate=strict", "--filename=-", "-o=json", text=json.dumps(manifest))
+    )
+    pod = made["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert (container["image"], container["resources"]["limits"]["nvidia.com/gpu"]) == ("mine:1", "1")
+    assert {"name": "ROLLEVAL_WATCH", "value": "/config/watch.toml"} in container["env"]
+    assert "watch.toml" in kubectl(
+        "get", "--namespace=rolleval", "configmap", pod["volumes"][0]["configMap"]["name"], "-o=yaml"
+    )

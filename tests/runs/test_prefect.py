@@ -4,23 +4,18 @@ import os
 import subprocess
 import sys
 
-import httpx
 import psutil
 import pytest
 
 import rolleval
 from testkit.endpoint import error
-from tests.support import FULL, files_in, finish, is_gone, start, wait_until
+from tests.support import FULL, files_in, finish, is_gone, prefect_records, start, wait_until
 
 KEY = "sk-a-key-that-must-stay-secret"
 
 
-def read(prefect, kind, **filters):
-    return httpx.post(f"{prefect}/{kind}/filter", json=filters).raise_for_status().json()
-
-
 def flow_run_of(prefect, run_id):
-    return read(prefect, "flow_runs", flow_runs={"name": {"like_": run_id}}, sort="START_TIME_DESC")[0]
+    return prefect_records(prefect, "flow_runs", flow_runs={"name": {"like_": run_id}}, sort="START_TIME_DESC")[0]
 
 
 def test_runs_and_tasks_have_readable_names(evaluate, prefect):
@@ -37,7 +32,7 @@ def test_runs_and_tasks_have_readable_names(evaluate, prefect):
     }
 
     def completed():
-        tasks = read(prefect, "task_runs", flow_runs={"id": {"any_": [flow_run["id"]]}})
+        tasks = prefect_records(prefect, "task_runs", flow_runs={"id": {"any_": [flow_run["id"]]}})
         return {task["name"] for task in tasks if task["state_type"] == "COMPLETED"}
 
     wait_until(lambda: len(completed()) >= len(expected))
@@ -52,7 +47,7 @@ def test_an_incomplete_run_is_failed_in_prefect_and_the_key_is_nowhere(evaluate,
     flow_run = flow_run_of(prefect, result.run_id)
     assert flow_run["state_type"] == "FAILED"
     assert result.resume_command in flow_run["state"]["message"]
-    logs = wait_until(lambda: read(prefect, "logs", logs={"flow_run_id": {"any_": [flow_run["id"]]}}))
+    logs = wait_until(lambda: prefect_records(prefect, "logs", logs={"flow_run_id": {"any_": [flow_run["id"]]}}))
     assert "Broke on Bearer [key]" in json.dumps(logs)
     assert KEY not in json.dumps([flow_run, logs]) + caplog.text + result.model_dump_json()
     assert not any(KEY.encode() in content for content in files_in(store).values())

@@ -1,0 +1,194 @@
+"""The deployments on a real server, with their flows run in this process as a worker would."""
+
+import json
+import threading
+import uuid
+
+import psutil
+import pytest
+
+from testkit.endpoint import StandIn, completion, error
+from tests.support import FULL, files_in, is_gone, mera_rows, prefect_call, prefect_records, wait_until, write_mera
+
+KEY = "sk-a-key-that-must-stay-secret"
+ANOTHER = {"model": "(another model)", "other_model": "x"}
+
+
+@pytest.fixture
+def desk(cli, prefect, watch, monkeypatch):
+    from prefect import get_client
+    from prefect.flow_engine import run_flow
+
+    from rolleval.flows import deployed
+
+    class Desk:
+        name = f"team-{uuid.uuid4().hex[:8]}"
+
+        def deploy(self, *models, **top):
+            path = watch(*models, name=self.name, **top)
+            monkeypatch.setenv("ROLLEVAL_WATCH", str(path))
+            done = cli("deploy", path, "--json")
+            assert done.returncode == 0, done.stderr
+            return done.json()
+
+        def deployment(self, flow):
+            return prefect_call("GET", f"{prefect}/deployments/name/{flow}/{self.name}").json()
+
+        def submit(self, flow="evaluate", more=None, **parameters):
+            url = f"{prefect}/deployments/{self.deployment(flow)['id']}/create_flow_run"
+            return prefect_call("POST", url, {"parameters": parameters, **(more or {})})
+
+        def set_state(self, flow_run, state, **more):
+            prefect_call("POST", f"{prefect}/flow_runs/{flow_run}/set_state", {"state": {"type": state}, **more})
+
+        def work(self, flow_run, flow="evaluate"):
+            self.set_state(flow_run, "PENDING")
+            with get_client(sync_client=True) as client:
+                own = client.read_flow_run(flow_run)
+            run_flow(getattr(deployed, flow), flow_run=own, parameters=own.parameters, return_type="state")
+            return prefect_call("GET", f"{prefect}/flow_runs/{flow_run}").json()["state"]
+
+        def run(self, flow="evaluate", more=None, **parameters):
+            return self.work(self.submit(flow, more, **parameters).raise_for_status().json()["id"], flow)
+
+        def artifacts(self, flow_run):
+            found = prefect_records(prefect, "artifacts", artifacts={"flow_run_id": {"any_": [flow_run]}})
+            return {artifact["type"]: artifact for artifact in sorted(found, key=lambda own: own["created"])}
+
+    return Desk()
+
+
+def keys_seen_by(endpoint):
+    seen = set()
+    endpoint.behaviour = lambda call: seen.add(call.headers.get("Authorization"))
+    return seen
+
+
+def test_deploying_twice_changes_nothing_and_keeps_a_pause(desk, prefect):
+    first = desk.deploy(schedule="0 6 * * *", timezone="Europe/Berlin")
+    roll, automations = desk.deployment("roll"), prefect_records(prefect, "automations")
+    prefect_call(
+        "PATCH", f"{prefect}/deployments/{roll['id']}/schedules/{roll['schedules'][0]['id']}", {"active": False}
+    )
+    assert desk.deploy(schedule="0 6 * * *", timezone="Europe/Berlin") == first
+    (schedule,) = desk.deployment("roll")["schedules"]
+    assert (schedule["active"], schedule["schedule"]["timezone"]) == (False, "Europe/Berlin")
+    assert (len(automations), prefect_records(prefect, "automations")) == (2, automations)
+    desk.deploy()
+    assert desk.deployment("roll")["schedules"] == []
+    for flow in ("evaluate", "roll", "rescore"):
+        fields = desk.deployment(flow)["parameter_openapi_schema"]["properties"].values()
+        assert all(field["title"] and field["description"] and field["type"] for field in fields)
+
+
+def test_the_server_refuses_bad_values_and_job_variables(desk, endpoint):
+    desk.deploy({"model": "m", "api_key": {"env": "TEAM_KEY"}})
+    assert desk.submit(limit=5, **ANOTHER, api_url=endpoint.url, secret="env:TEAM_KEY").status_code == 201
+    for bad in (
+        {"limit": 0},
+        {"model": "unlisted"},
+        {"datasets": ["unlisted"]},
+        {"protocol": "/etc/passwd"},
+        {"server_command": "touch made"},
+        {"api_key": KEY},
+        {"model": "(another model)"},
+        {**ANOTHER, "other_model": "--help"},
+        {**ANOTHER, "api_url": "http://127.0.0.1:9/v1", "secret": "env:TEAM_KEY"},
+        {**ANOTHER, "api_url": endpoint.url, "secret": "env:AWS_SECRET_ACCESS_KEY"},
+    ):
+        assert desk.submit(**bad).status_code == 409, bad
+    for variables in ({"command": "touch made"}, {"env": {"HTTP_PROXY": "x"}}, {"env.HTTP_PROXY": "x"}):
+        assert desk.submit(more={"job_variables": variables}).status_code == 422, variables
+
+
+def test_no_key_goes_to_a_url_from_the_form(desk, cli, endpoint, monkeypatch, store):
+    for variable in ("OPENAI_API_KEY", "TEAM_KEY"):
+        monkeypatch.setenv(variable, KEY)
+    desk.deploy("m", api_key={"env": "TEAM_KEY"}, max_retries=0)
+    unchecked = {"enforce_parameter_schema": False}
+    with StandIn() as foreign:
+        for fields, message in (
+            ({**ANOTHER, "secret": "env:TEAM_KEY"}, f"is sent only to {endpoint.url}"),
+            ({**ANOTHER, "secret": "env:OPENAI_API_KEY"}, "and not 'env:OPENAI_API_KEY'"),
+            ({"model": "m"}, "m has its own endpoint"),
+        ):
+            state = desk.run(more=unchecked, api_url=foreign.url, **fields)
+            assert (state["type"], message in state["message"], foreign.requests) == ("FAILED", True, 0)
+        foreign.behaviour = lambda call: error(500, "Down.") if "s 1]" in call.prompt else None
+        assert desk.run(api_url=foreign.url, **ANOTHER)["type"] == "FAILED"
+        seen = keys_seen_by(foreign)
+        assert cli("resume", "latest", "--store", store).returncode == 0
+        assert desk.run(api_url=foreign.url, **ANOTHER, fresh=True)["type"] == "COMPLETED"
+    assert seen
+    assert KEY not in str(seen)
+
+
+def test_another_local_model_gets_none_of_the_files_trust(desk, vllm):
+    from rolleval.rolling import forms, requests
+    from rolleval.rolling.watch import watch_of_worker
+
+    desk.deploy({**vllm.settings, "api_url": ""}, trust_remote_code=True, server_args="--trust-remote-code", max_cost=3)
+    watch = watch_of_worker()
+    config = requests.model_for(forms.filled(forms.EvaluateForm, {**ANOTHER, "max_cost": 9}, watch), watch).config
+    assert (config.model, config.trust_remote_code, config.server_args, config.max_cost) == ("x", False, None, 3)
+
+
+def test_a_run_has_its_page_and_retry_resumes_it(desk, endpoint, prefect, store, webhook):
+    from prefect.blocks.system import Secret
+
+    Secret(value=KEY).save("team-key", overwrite=True)
+    desk.deploy({"model": "<b>m</b>", "api_key": {"block": "team-key"}}, max_retries=0, notify={"webhook": webhook.url})
+    endpoint.behaviour = lambda call: error(500, "Down.") if "s 1]" in call.prompt else None
+    flow_run = desk.submit(limit=5, fresh=True).json()["id"]
+    assert desk.work(flow_run)["type"] == "FAILED"
+    assert [(notice["event"], flow_run in notice["url"]) for notice in webhook.received] == [("failure", True)]
+    seen = keys_seen_by(endpoint)
+    desk.set_state(flow_run, "SCHEDULED")
+    state = desk.work(flow_run)
+    assert (state["type"], endpoint.requests, seen) == ("COMPLETED", 16, {f"Bearer {KEY}"})
+    assert state["message"].startswith(f"{FULL}: acc ")
+    (run,) = (store / "runs").iterdir()
+    page = desk.artifacts(flow_run)
+    assert page["progress"]["data"] == 100
+    assert all(words in page["markdown"]["data"] for words in (r"\<b\>m\</b\>", "| 2024b |", f"Files: {run}"))
+    logs = prefect_records(prefect, "logs", logs={"flow_run_id": {"any_": [flow_run]}})
+    assert KEY not in json.dumps([logs, page, desk.deployment("evaluate")])
+    assert not any(KEY.encode() in content for content in files_in(store).values())
+
+
+def test_cancel_saves_and_ends_the_local_server(desk, vllm, store, cli):
+    desk.deploy({**vllm.settings, "api_url": ""}, concurrency=1)
+    flow_run, servers = desk.submit(repeats=1000).json()["id"], []
+
+    def cancel():
+        wait_until(lambda: any((store / "answers").rglob("*.parquet")))
+        servers.extend(own for own in psutil.Process().children(True) if "testkit.vllm_stand_in" in own.cmdline())
+        desk.set_state(flow_run, "CANCELLING")
+
+    threading.Thread(target=cancel).start()
+    state = desk.work(flow_run)
+    assert (state["type"], bool(servers), all(map(is_gone, servers))) == ("CANCELLED", True, True)
+    asked = int(desk.artifacts(flow_run)["progress"]["description"].split()[2].replace(",", ""))
+    assert 0 < asked == cli("verify", "--store", store, "--json").json()["answers"] < 60_000
+
+
+def test_rescore_asks_only_a_judge_of_the_file(desk, evaluate, endpoint, tmp_path, store, cli):
+    desk.deploy("judge")
+    with StandIn(lambda _: completion("1")) as foreign:
+        rubin = write_mera(tmp_path, rows=mera_rows("rubin"))
+        evaluate(**rubin, judge_model="theirs", judge_api_url=foreign.url)
+    assert "theirs, is not in the watch file" in desk.run("rescore")["message"]
+    endpoint.behaviour = lambda _: completion("1")
+    assert desk.run("rescore", judge="judge")["type"] == "COMPLETED"
+    assert cli("show", "latest", "--store", store, "--json").json()["judge"]["model"] == "judge"
+    assert desk.run("rescore")["type"] == "COMPLETED"
+    assert desk.run("rescore", judge="(no judge)")["type"] == "COMPLETED"
+    assert cli("show", "latest", "--store", store, "--json").json()["judge"] is None
+
+
+def test_a_run_that_keeps_crashing_is_given_up(desk, endpoint):
+    desk.deploy()
+    flow_run = desk.submit().json()["id"]
+    for state in ("RUNNING", "CRASHED", "SCHEDULED") * 5:
+        desk.set_state(flow_run, state, force=True)
+    assert ("crashed 5 times in a row" in desk.work(flow_run)["message"], endpoint.requests) == (True, 0)

@@ -1,0 +1,153 @@
+"""Real parts only: Prefect on PostgreSQL, its worker, SeaweedFS, Chromium, and `rolleval serve`."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import fsspec
+import httpx
+import psutil
+import pytest
+
+from rolleval.processes.server import ChildServer, free_port
+from testkit import servers
+from testkit.rows import write_rows
+from tests.support import FULL, finish, is_gone, missing_program, prefect_call, prefect_records, start, wait_until
+
+
+@pytest.fixture
+def stack(monkeypatch):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    programs = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None) or missing_program("PostgreSQL")
+    weed = shutil.which("weed") or missing_program("SeaweedFS (weed)")
+    with ExitStack() as parts:
+        database = parts.enter_context(servers.postgresql_server(programs.parent))
+        settings = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database, "PREFECT_UI_ENABLED": "true"}
+        api = parts.enter_context(servers.prefect_server(settings))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", parts.enter_context(servers.seaweedfs_server(weed)))
+        monkeypatch.setenv("PREFECT_API_URL", api)
+        parts.enter_context(temporary_settings({PREFECT_API_URL: api}))
+        parts.callback(fsspec.get_filesystem_class("s3").clear_instance_cache)
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        yield api
+
+
+@contextmanager
+def worker():
+    """Yields a function that kills it and all that it started, as a dead machine would."""
+    with ChildServer() as child:
+        command = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "rolleval-team"]
+        child.start(command, {**os.environ, "PREFECT_WORKER_QUERY_SECONDS": "1"})
+        (tether,) = (own for own in psutil.Process().children() if str(child.scratch) in own.cmdline())
+
+        def kill():
+            for process in tether.children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+        try:
+            yield kill
+        finally:
+            print("\n".join(child.log_lines()[-30:]))
+            kill()
+
+
+def states_of(api, flow_run):
+    states = httpx.get(f"{api}/flow_run_states/", params={"flow_run_id": flow_run}).json()
+    return [state["type"] for state in sorted(states, key=lambda state: state["timestamp"])]
+
+
+def rolls(api, state):
+    filters = {"flows": {"name": {"any_": ["roll"]}}, "flow_runs": {"state": {"type": {"any_": [state]}}}}
+    return prefect_records(api, "flow_runs", **filters)
+
+
+def test_a_form_a_schedule_and_a_dead_worker(stack, browser, cli, watch, rows, endpoint, monkeypatch, webhook):
+    monkeypatch.setattr("rolleval.flows.automations._CRASHED_AFTER", timedelta(seconds=40))
+    monkeypatch.setattr("rolleval.flows.automations._RESUMED_AFTER", timedelta(seconds=50))
+    s3 = fsspec.filesystem("s3", use_listings_cache=False)
+    s3.put(str(rows), "evals/source", recursive=True)
+    store = "s3://evals/rolling"
+    settings = {"store": store, "data": {FULL: "s3://evals/source"}, "notify": {"webhook": webhook.url}}
+    link = cli("deploy", watch("a", "b", **settings), "--json").json()["deployments"]["evaluate/team"]
+    with worker() as kill:
+        page = browser.new_page()
+        page.set_default_timeout(90_000)
+        page.goto(f"{link.replace('/deployments/', '/v2/deployments/')}/run")
+        page.get_by_role("button", name="Select Model").click()
+        page.get_by_role("option", name="b", exact=True).click()
+        page.get_by_label("Rows for each subset").fill("0")
+        page.get_by_role("button", name="Submit").click()
+        assert "greater than or equal to 1" in page.locator("input:invalid").evaluate("own => own.validationMessage")
+        assert prefect_records(stack, "flow_runs") == []
+        page.get_by_label("Rows for each subset").fill("30")
+        page.get_by_role("button", name="Submit").click()
+        page.get_by_text("View run").click()
+        flow_run = prefect_records(stack, "flow_runs")[0]["id"]
+        wait_until(lambda: states_of(stack, flow_run)[-1] not in ("SCHEDULED", "PENDING", "RUNNING"), 240, every=1)
+        page.reload()
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_role("link", name="Results").click()
+        result = cli("show", "latest", "--store", store, "--json").json()
+        acc = 100 * result["benchmarks"][FULL]["metrics"]["acc"]["value"]
+        page.get_by_role("row", name=re.compile(rf"^all .* {acc:.1f} \[")).wait_for()
+        assert (result["model"], endpoint.requests) == ("b", 60)
+        page.close()
+
+        s3.put(f"{write_rows(Path('new'), {'2026a_cs_p': 100})}/2026a_cs_p.jsonl", "evals/source/2026a_cs_p.jsonl")
+        endpoint.delay = 0.1
+        cli("deploy", watch("b", concurrency=1, schedule="* * * * *", **settings))
+        wait_until(lambda: endpoint.requests > 60 + 50, 240)
+        kill()
+    (roll,) = rolls(stack, "RUNNING")
+    cli("deploy", watch("b", **settings))
+    with worker():
+        wait_until(lambda: states_of(stack, roll["id"])[-1] == "COMPLETED", 200, every=1)
+    assert roll["auto_scheduled"]
+    assert re.search("RUNNING CRASHED SCHEDULED .*RUNNING COMPLETED", " ".join(states_of(stack, roll["id"])))
+    assert prefect_records(stack, "flow_runs", flow_runs={"state": {"type": {"any_": ["RUNNING"]}}}) == []
+    # The kill loses what arrived since the last checkpoint, and no old row is asked.
+    assert (len(endpoint.asked), 160 <= endpoint.requests < 200) == (160, True)
+    assert [notice["event"] for notice in webhook.received] == ["failure", "snapshot"]
+    assert [run["rows"] for run in cli("runs", "--store", store, "--json").json()] == [160, 60]
+
+
+def test_serve_is_the_whole_service_and_run_uses_it(watch, flags, endpoint, tmp_path, store):
+    port, login = free_port(), {"PREFECT_SERVER_API_AUTH_STRING": "me:secret", "PREFECT_API_AUTH_STRING": "me:secret"}
+    env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PREFECT_HOME": str(tmp_path / "prefect"), **login}
+    api = httpx.Client(base_url=f"http://127.0.0.1:{port}/api", auth=("me", "secret"))
+    service = start("serve", watch("a"), "--port", port, env=env)
+    try:
+        assert f"http://127.0.0.1:{port}." in next(line for line in service.stdout if "UI is at" in line)
+        done = finish(start("run", *flags, "--json", env=env))
+        flow_run = re.search(rf"Follow it at http://127.0.0.1:{port}/runs/flow-run/(\S+)", done.stderr)[1]
+        assert api.get(f"/flow_runs/{flow_run}").json()["name"] == f"m {json.loads(done.stdout)['run_id']}"
+        assert httpx.get(f"{api.base_url}flow_runs/{flow_run}").status_code == 401
+        assert "access-control-allow-origin" not in api.get("/health", headers={"Origin": "http://other.test"}).headers
+
+        watch("added", concurrency=1)
+        wait_until(lambda: api.get("/deployments/name/evaluate/team").json()["parameters"]["model"] == "added", every=1)
+        endpoint.delay = 0.5
+        roll = api.get("/deployments/name/roll/team").json()["id"]
+        started = prefect_call("POST", f"{api.base_url}deployments/{roll}/create_flow_run", {}, auth=api.auth)
+        assert started.status_code == 201
+        wait_until(lambda: endpoint.requests > 62)
+        children = psutil.Process(service.pid).children(recursive=True)
+    finally:
+        service.send_signal(signal.SIGINT)
+        done = finish(service)
+    assert done.returncode == 0
+    wait_until(lambda: all(map(is_gone, children)), 30)
+    assert json.loads(finish(start("verify", "--store", store, "--json")).stdout)["answers"] == endpoint.requests < 120
+
+
+def test_another_address_needs_a_password(cli):
+    done = cli("serve", "--host", "127.0.0.1.test")
+    assert (done.returncode, "PREFECT_SERVER_API_AUTH_STRING" in done.stderr) == (2, True)
