@@ -30,7 +30,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(INSTALL) --editable '.[ray,kubernetes]' --group dev
+	$(INSTALL) --editable '.[ray,kubernetes,mlflow]' --group dev
 	@touch $@
 
 # The tests themselves talk to loopback only.

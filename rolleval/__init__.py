@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rolleval.api import resume, run
+    from rolleval.api import load, resume, run
     from rolleval.benchmarks.multiple_choice import Item, MultipleChoice
     from rolleval.config import RunConfig
     from rolleval.errors import InputError, RollevalError
@@ -23,6 +23,7 @@ __all__ = [
     "RollevalError",
     "RunConfig",
     "RunResult",
+    "load",
     "resume",
     "run",
 ]

@@ -203,6 +203,7 @@ class RunConfig(DataConfig):
     judge_scale: Annotated[tuple[float, ...], BeforeValidator(_scale)] | None = None
     judge_max_tokens: _Count = Field(default=4096, ge=1, le=10_000_000)
     judge_price: Annotated[tuple[float, float], BeforeValidator(_price)] | None = Field(default=None, exclude=True)
+    mlflow: bool = False
 
     # These two belong to one attempt, so a manifest does not keep them.
     part: Annotated[_Text, AfterValidator(_part)] | None = Field(default=None, exclude=True)

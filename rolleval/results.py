@@ -1,9 +1,12 @@
 """The result of a run: what Python returns, `--json` prints and `metrics.json` holds."""
 
 from datetime import datetime
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    import pyarrow
 
 STATUSES = ("answered", "unparsed", "truncated", "rejected", "failed")
 
@@ -202,7 +205,20 @@ class RunResult(Record):
     store: str
     scoring_id: str | None = None
     """None for a run that was killed, or is still running, and so has no scores yet."""
+    report: str | None = None
+    """Where the scoring's HTML report is."""
     finished_at: datetime | None = None
+
+    def samples(self) -> "pyarrow.Table":
+        """Every row with its prompt, reply, answer and scores, read from the store."""
+        from rolleval.store.samples import all_samples
+
+        return all_samples(self)
+
+    def _repr_html_(self) -> str:
+        from rolleval.report.tables import result_html
+
+        return result_html(self)
 
 
 class BenchmarkPreview(Record):

@@ -78,9 +78,11 @@ class _Service:
         if self._chance.random() < self._fault_share:
             return self._chance.choice(_FAULTS)
         self._replies += 1
-        content = orjson.loads(body)["messages"][-1]["content"]
+        request = orjson.loads(body)
+        content = request["messages"][-1]["content"]
         prompt = content if isinstance(content, str) else content[0]["text"]
-        return _response(200, orjson.dumps(completion_document(reply_to(prompt), prompt=prompt))), False
+        reply = reply_to(prompt + request.get("user", ""))
+        return _response(200, orjson.dumps(completion_document(reply, prompt=prompt))), False
 
 
 class _Connection(asyncio.BufferedProtocol):

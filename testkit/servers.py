@@ -1,4 +1,4 @@
-"""Real servers on loopback: S3 (moto or SeaweedFS), PostgreSQL and Prefect."""
+"""Real servers on loopback: S3 (moto or SeaweedFS), PostgreSQL, Prefect and MLflow."""
 
 import json
 import os
@@ -73,6 +73,24 @@ def prefect_server(settings: Mapping[str, str] = {}) -> Iterator[str]:
         server.start(command, {**os.environ, **own, "PREFECT_UI_STATIC_DIRECTORY": f"{server.scratch}/ui", **settings})
         wait_for(server, lambda: server.answers("/api/health"))
         yield f"http://{HOST}:{server.port}/api"
+
+
+@contextmanager
+def mlflow_server(program: Path) -> Iterator[str]:
+    with ChildServer() as server:
+        options = [
+            "--host",
+            HOST,
+            "--port",
+            str(server.port),
+            "--workers",
+            "1",
+            "--backend-store-uri",
+            "sqlite:///runs.db",
+        ]
+        server.start([str(program), "server", *options], {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
+        wait_for(server, lambda: server.answers("/health"))
+        yield f"http://{HOST}:{server.port}"
 
 
 def _with_bucket(server: ChildServer) -> str:

@@ -108,7 +108,10 @@ def rows(tmp_path):
 def evaluate(prefect, endpoint, store, rows):
     def evaluate(**changes):
         usual = {"model": "m", "api_url": endpoint.url, "datasets": [FULL], "data": {FULL: rows}, "store": store}
-        return rolleval.run(rolleval.RunConfig(**usual | changes))
+        result = rolleval.run(rolleval.RunConfig(**usual | changes))
+        # A report that fails is only a warning, so every kind of run in these tests vouches for its own.
+        assert not result.complete or "://" in result.report or Path(result.report).exists()
+        return result
 
     return evaluate
 

@@ -2,36 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from math import fsum
 from typing import NamedTuple
 
-import orjson
-
-from rolleval.analysis.pairing import Pair, Run, check_comparable, finished_run, pairs_of, scores_of
+from rolleval.analysis.pairing import Difference, Pairs, check_comparable, check_keys, pairs_of, scores_of
 from rolleval.analysis.robustness import PublicScores, Robustness, robustness_of
+from rolleval.analysis.runs import Run, finished_run
 from rolleval.errors import InputError
 from rolleval.results import ProtocolName, Record
-from rolleval.scoring.paired import Cluster, difference, holm, mcnemar
+from rolleval.scoring.paired import holm
 from rolleval.store.files import Store
 
 _FLIPS_SHOWN = 5
-
-
-class Difference(Record):
-    """The candidate's score less the baseline's, with its 95% interval."""
-
-    rows: int
-    baseline: float
-    candidate: float
-    value: float
-    low: float
-    high: float
-    gained: int
-    lost: int
-    p: float
-    """McNemar's."""
-    p_holm: float
-    """Corrected among all the overall differences, or among all the groups'."""
 
 
 class Flip(Record):
@@ -86,19 +67,23 @@ def compare(
         check_comparable(baseline, candidate, metric)
     differences: dict[_Place, Difference] = {}
     flips: dict[tuple[int, str, bool], list[Flip]] = defaultdict(list)
-    base_scores = scores_of(store, baseline, metric) if candidates else {}
-    base_rows, shared = Counter[str](), Counter[tuple[int, str]]()
-    for (name, _), rows in base_scores.items():
-        base_rows[name] += len(rows)
+    base_scores = scores_of(baseline, metric) if candidates else {}
+    base_rows, shared = {name: len(own.score) for name, own in base_scores.items()}, Counter[tuple[int, str]]()
     for number, candidate in enumerate(candidates, 1):
-        pairs = list(pairs_of(base_scores, scores_of(store, candidate, metric)))
-        _check_pairs(pairs, baseline, candidate, metric)
-        shared.update((number, pair.benchmark) for pair in pairs)
-        differences |= {place: _difference(own) for place, own in _grouped(number, pairs, baseline).items()}
-        for flip in _flips(candidate.result.run_id, pairs):
-            on_flip(flip)
-            shown = flips[number, flip.benchmark, flip.candidate > flip.baseline]
-            shown += [flip] if len(shown) < _FLIPS_SHOWN else []
+        if not (paired := pairs_of(base_scores, scores_of(candidate, metric))):
+            both = f"runs {baseline.result.run_id} and {candidate.result.run_id}"
+            raise InputError(f"{both} do not compare: there is no row on which both have {metric}")
+        for name, pairs in paired.items():
+            check_keys(name, pairs, baseline, candidate)
+            shared[number, name] = len(pairs.before)
+            differences[_Place(number, name, None, "")] = pairs.difference()
+            for dimension in baseline.result.benchmarks[name].groups:
+                for value, own in pairs.by(dimension):
+                    differences[_Place(number, name, dimension, value)] = own.difference()
+            for flip in _flips(candidate.result.run_id, name, pairs):
+                on_flip(flip)
+                shown = flips[number, name, flip.candidate > flip.baseline]
+                shown += [flip] if len(shown) < _FLIPS_SHOWN else []
     for is_overall in (True, False):
         family = [place for place in differences if (place.dimension is None) == is_overall]
         for place, corrected in zip(family, holm([differences[place].p for place in family]), strict=True):
@@ -127,65 +112,26 @@ def compare(
     return Comparison(metric=metric, protocol=baseline.result.protocol, runs=described, warnings=warnings)
 
 
-def _check_pairs(pairs: list[Pair], baseline: Run, candidate: Run, metric: str) -> None:
-    both = f"runs {baseline.result.run_id} and {candidate.result.run_id}"
-    if not pairs:
-        raise InputError(f"{both} do not compare: there is no row on which both have {metric}")
-    if odd := next((pair for pair in pairs if pair.baseline.target != pair.candidate.target), None):
-        raise InputError(
-            f"{both} do not compare: they were given different keys for {odd.benchmark} row {odd.baseline.row_id}"
+def _flips(run_id: str, benchmark: str, pairs: Pairs) -> Iterator[Flip]:
+    flipped = pairs.where(pairs.gains != 0)
+    for row, answer, before, after in zip(
+        pairs.baseline.rows.take(flipped.before).to_pylist(),
+        pairs.candidate.rows["answer"].take(flipped.after).to_pylist(),
+        pairs.baseline.score[flipped.before].tolist(),
+        pairs.candidate.score[flipped.after].tolist(),
+        strict=True,
+    ):
+        yield Flip(
+            run_id=run_id,
+            benchmark=benchmark,
+            subset=row["subset"],
+            row_id=row["row_id"],
+            target=row["target"],
+            baseline_answer=row["answer"],
+            candidate_answer=answer,
+            baseline=before,
+            candidate=after,
         )
-
-
-def _grouped(run: int, pairs: list[Pair], baseline: Run) -> dict[_Place, list[Pair]]:
-    alike: dict[tuple[str, str], list[Pair]] = defaultdict(list)
-    for pair in pairs:
-        alike[pair.benchmark, pair.baseline.groups].append(pair)
-    grouped: dict[_Place, list[Pair]] = defaultdict(list)
-    for (benchmark, groups), own in alike.items():
-        grouped[_Place(run, benchmark, None, "")] += own
-        for dimension, value in orjson.loads(groups).items():
-            if dimension in baseline.result.benchmarks[benchmark].groups:
-                grouped[_Place(run, benchmark, dimension, value)] += own
-    return grouped
-
-
-def _difference(pairs: list[Pair]) -> Difference:
-    gains = [pair.candidate.score - pair.baseline.score for pair in pairs]
-    by_request: dict[str, list[float]] = defaultdict(list)
-    for pair, gain in zip(pairs, gains, strict=True):
-        by_request[pair.baseline.request].append(gain)
-    kinds = Counter((len(own), fsum(own)) for own in by_request.values())
-    clusters = [Cluster(rows, gain, times) for (rows, gain), times in kinds.items()]
-    value, low, high = difference(clusters)
-    return Difference(
-        rows=len(pairs),
-        baseline=fsum(pair.baseline.score for pair in pairs) / len(pairs),
-        candidate=fsum(pair.candidate.score for pair in pairs) / len(pairs),
-        value=value,
-        low=low,
-        high=high,
-        gained=sum(gain > 0 for gain in gains),
-        lost=sum(gain < 0 for gain in gains),
-        p=(p := mcnemar(clusters)),
-        p_holm=p,
-    )
-
-
-def _flips(run_id: str, pairs: list[Pair]) -> Iterator[Flip]:
-    for benchmark, subset, before, after in pairs:
-        if before.score != after.score:
-            yield Flip(
-                run_id=run_id,
-                benchmark=benchmark,
-                subset=subset,
-                row_id=before.row_id,
-                target=before.target,
-                baseline_answer=before.answer,
-                candidate_answer=after.answer,
-                baseline=before.score,
-                candidate=after.score,
-            )
 
 
 def _by_benchmark(

@@ -1,66 +1,105 @@
 """Line two runs' rows up, or say why they do not compare."""
 
-import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from zlib import crc32
 
+import numpy as np
+import orjson
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from rolleval.analysis.runs import Run
 from rolleval.errors import InputError
-from rolleval.results import RunResult
-from rolleval.store import runs
-from rolleval.store.files import Store
-from rolleval.store.manifest import Manifest
+from rolleval.results import Record
+from rolleval.scoring.paired import Cluster, difference, mcnemar
 from rolleval.store.samples import sample_tables
 
-_COLUMNS = ("benchmark", "subset", "place", "row_id", "groups", "key", "target", "answer")
+Numbers = NDArray[np.int64]
+
+_KEPT = ("subset", "place", "row_id", "target", "answer")
 
 
-class Run(NamedTuple):
-    manifest: Manifest
-    result: RunResult
+class Difference(Record):
+    """The candidate's score less the baseline's, with its 95% interval."""
+
+    rows: int
+    baseline: float
+    candidate: float
+    value: float
+    low: float
+    high: float
+    gained: int
+    lost: int
+    p: float
+    """McNemar's."""
+    p_holm: float
+    """Corrected among all the overall differences, or among all the groups'."""
 
 
-@dataclass(slots=True)
-class Scored:
-    """A row as its first sample has it, with the metric over all its samples."""
+@dataclass(frozen=True)
+class Scores:
+    """One benchmark's scored rows, each as its first sample has it, with the metric over all its samples."""
 
-    row_id: int
-    groups: str
-    request: str
-    target: str
-    answer: str | None
-    total: float = 0.0
-    samples: int = 0
+    rows: pa.Table
+    score: NDArray[np.float64]
+    slot: Numbers
+    """The same for a row in every run."""
+    cluster: Numbers
+    """The same for rows that stand or fall together."""
+    grouping: Numbers
+    """A place in `groupings`."""
+    groupings: list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Places in two runs' scores, in the baseline's order."""
+
+    baseline: Scores
+    candidate: Scores
+    before: Numbers
+    after: Numbers
 
     @property
-    def score(self) -> float:
-        return self.total / self.samples
+    def gains(self) -> NDArray[np.float64]:
+        return self.candidate.score[self.after] - self.baseline.score[self.before]
 
+    def where(self, is_wanted: NDArray[np.bool_]) -> "Pairs":
+        return Pairs(self.baseline, self.candidate, self.before[is_wanted], self.after[is_wanted])
 
-Scores = dict[tuple[str, str], dict[int, Scored]]
-"""By benchmark and subset, then by place."""
+    def by(self, dimension: str) -> Iterator[tuple[str, "Pairs"]]:
+        values = sorted({own[dimension] for own in self.baseline.groupings if dimension in own})
+        numbers = {value: number for number, value in enumerate(values)}
+        of_grouping = np.array([numbers.get(own.get(dimension), -1) for own in self.baseline.groupings])  # type: ignore[arg-type]
+        of_pair = of_grouping[self.baseline.grouping[self.before]]
+        for number, value in enumerate(values):
+            if (is_member := of_pair == number).any():
+                yield value, self.where(is_member)
 
-
-class Pair(NamedTuple):
-    benchmark: str
-    subset: str
-    baseline: Scored
-    candidate: Scored
-
-
-def finished_run(store: Store, reference: str, metric: str) -> Run:
-    manifest = runs.find_run(store, reference)
-    result = runs.read_result(store, manifest)
-    has_every_answer = result.judge and result.benchmarks and not any(b.failed for b in result.benchmarks.values())
-    if not result.complete and (metric == "judge_score" or not has_every_answer):
-        raise InputError(
-            f"run {manifest.run_id} is incomplete, and what it lacks would bend the scores. "
-            f"To finish it: {result.resume_command}"
+    def difference(self) -> Difference:
+        gains, clusters = self.gains, self.baseline.cluster[self.before]
+        sizes = np.bincount(clusters)
+        kinds, times = np.unique((sizes + 1j * np.bincount(clusters, gains))[sizes > 0], return_counts=True)
+        alike = [Cluster(int(own.real), own.imag, n) for own, n in zip(kinds.tolist(), times.tolist(), strict=True)]
+        value, low, high = difference(alike)
+        return Difference(
+            rows=len(gains),
+            baseline=self.baseline.score[self.before].mean(),
+            candidate=self.candidate.score[self.after].mean(),
+            value=value,
+            low=low,
+            high=high,
+            gained=int((gains > 0).sum()),
+            lost=int((gains < 0).sum()),
+            p=(p := mcnemar(alike)),
+            p_holm=p,
         )
-    return Run(manifest, result)
 
 
-def check_comparable(baseline: Run, candidate: Run, metric: str) -> None:
+def check_comparable(baseline: Run, candidate: Run, metric: str, only: str | None = None) -> None:
+    """`only` names the one benchmark that matters."""
     first, second = baseline.result, candidate.result
     both = f"runs {first.run_id} and {second.run_id}"
     if first.protocol != second.protocol:
@@ -72,7 +111,7 @@ def check_comparable(baseline: Run, candidate: Run, metric: str) -> None:
         raise InputError(f"{both} do not compare on judge_score: their judges, prompts or scales differ")
     known = {(b.name, s.name): (b.split, s.revision) for b in baseline.manifest.benchmarks for s in b.subsets}
     for benchmark in candidate.manifest.benchmarks:
-        for subset in benchmark.subsets:
+        for subset in benchmark.subsets if only in (None, benchmark.name) else ():
             own = (benchmark.split, subset.revision)
             if (theirs := known.get((benchmark.name, subset.name), own))[1] != own[1]:
                 raise InputError(
@@ -81,23 +120,51 @@ def check_comparable(baseline: Run, candidate: Run, metric: str) -> None:
                 )
 
 
-def scores_of(store: Store, run: Run, metric: str) -> Scores:
-    scores: Scores = {}
-    for table in sample_tables(store, run.result, [*_COLUMNS, metric]):
-        for name, subset, place, row_id, groups, key, target, answer, mark in zip(
-            *table.to_pydict().values(), strict=True
-        ):
-            if mark is not None:
-                rows = scores.setdefault((name, subset), {})
-                row = rows.get(place) or rows.setdefault(place, Scored(row_id, sys.intern(groups), key, target, answer))
-                row.total += mark
-                row.samples += 1
-    return scores
+def check_keys(name: str, pairs: Pairs, baseline: Run, candidate: Run) -> None:
+    first, second = pairs.baseline.rows["target"].take(pairs.before), pairs.candidate.rows["target"].take(pairs.after)
+    if not first.equals(second):
+        place = pairs.before[np.flatnonzero(first.to_numpy() != second.to_numpy())[0]]
+        raise InputError(
+            f"runs {baseline.result.run_id} and {candidate.result.run_id} do not compare: "
+            f"they were given different keys for {name} row {pairs.baseline.rows['row_id'][place].as_py()}"
+        )
 
 
-def pairs_of(baseline: Scores, candidate: Scores) -> Iterator[Pair]:
-    for (benchmark, subset), rows in baseline.items():
-        others = candidate.get((benchmark, subset), {})
-        for place, row in rows.items():
-            if other := others.get(place):
-                yield Pair(benchmark, subset, row, other)
+def slots_of(subset: str, places: pa.ChunkedArray) -> Numbers:
+    return np.asarray(places.to_numpy() + (crc32(subset.encode()) << 31), np.int64)
+
+
+def scores_of(run: Run, metric: str) -> dict[str, Scores]:
+    """By benchmark."""
+    tables: dict[str, list[pa.Table]] = defaultdict(list)
+    for table in sample_tables(run.store, run.result, ["benchmark", *_KEPT, "groups", "key", metric]):
+        if len(scored := table.filter(table[metric].is_valid())):
+            slots = slots_of(scored["subset"][0].as_py(), scored["place"])
+            tables[scored["benchmark"][0].as_py()].append(scored.drop("benchmark").append_column("slot", [slots]))
+    return {name: _scores(pa.concat_tables(own), metric) for name, own in tables.items()}
+
+
+def pairs_of(baseline: Mapping[str, Scores], candidate: Mapping[str, Scores]) -> dict[str, Pairs]:
+    """By benchmark, for those with a row in both."""
+    found = {}
+    for name in (name for name in baseline if name in candidate):
+        _, before, after = np.intersect1d(baseline[name].slot, candidate[name].slot, True, return_indices=True)
+        if len(order := before.argsort()):
+            found[name] = Pairs(baseline[name], candidate[name], before[order], after[order])
+    return found
+
+
+def _scores(samples: pa.Table, metric: str) -> Scores:
+    _, firsts, row_of_sample = np.unique(samples["slot"].to_numpy(), return_index=True, return_inverse=True)
+    means = np.bincount(row_of_sample, samples[metric].to_numpy()) / np.bincount(row_of_sample)
+    order = firsts.argsort()
+    rows = samples.take(firsts[order])
+    groups = rows["groups"].combine_chunks().dictionary_encode()
+    return Scores(
+        rows=rows.select(_KEPT),
+        score=means[order],
+        slot=rows["slot"].to_numpy(),
+        cluster=rows["key"].combine_chunks().dictionary_encode().indices.to_numpy(),
+        grouping=groups.indices.to_numpy(),
+        groupings=[orjson.loads(own) for own in groups.dictionary.to_pylist()],
+    )

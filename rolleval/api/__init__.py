@@ -1,11 +1,13 @@
-"""Running and resuming from Python."""
+"""Running, resuming and loading from Python."""
 
 import os
 import signal
 
+from rolleval.analysis.runs import opened_run
 from rolleval.api.execution import Execution, resumed, started
 from rolleval.config import RunConfig, default_store
 from rolleval.results import RunResult
+from rolleval.store.files import open_store
 
 
 def run(config: RunConfig) -> RunResult:
@@ -27,6 +29,11 @@ def resume(
     """Go on with a run, named by its id, a prefix of it, or `latest`. `max_cost` replaces its cap."""
     changes = {"api_key": api_key or None, **({} if max_cost is None else {"max_cost": max_cost})}
     return _finish(resumed(os.fspath(store or default_store()), run_id, changes))
+
+
+def load(run_id: str = "latest", *, store: str | os.PathLike[str] | None = None) -> RunResult:
+    """The newest result of a stored run. Nothing is asked or written."""
+    return opened_run(open_store(os.fspath(store or default_store())), run_id).result
 
 
 def _finish(execution: Execution) -> RunResult:

@@ -183,12 +183,14 @@ class RunFlags:
     requests: RequestFlags | None = None
     cost: CostFlags | None = None
     store: StoreFlag = None
+    mlflow: bool | None = None
+    """Log the settings, metrics and report to the MLflow at MLFLOW_TRACKING_URI."""
 
 
 def given_for_run(flags: RunFlags | None) -> dict[str, Any]:
     flags = flags or RunFlags()
     values = given(*(value for value in vars(flags).values() if is_dataclass(value)))
-    return values if flags.store is None else {**values, "store": flags.store}
+    return values | {name: value for name in ("store", "mlflow") if (value := getattr(flags, name)) is not None}
 
 
 def given(*flag_sets: Any) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
+from rolleval.analysis.runs import opened_run
 from rolleval.cli import output
 from rolleval.cli.options import JsonFlag, RunArgument, StoreFlag
 from rolleval.config import default_store
 from rolleval.errors import InputError
-from rolleval.report.tables import incomplete_notice
+from rolleval.report.tables import incomplete_notice, result_markdown
 from rolleval.report.terminal import print_table, say
 from rolleval.store import runs as stored_runs
 from rolleval.store.files import Store, open_store
@@ -46,10 +47,25 @@ def runs(
         say(output.notices, f"The newest {limit} of {len(run_ids):,} runs; --limit lists more.", "dim")
 
 
-def show(run: RunArgument, /, *, scoring: ScoringFlag = "", store: StoreFlag = None, json: JsonFlag = False) -> int:
+def show(
+    run: RunArgument,
+    /,
+    *,
+    format: Annotated[
+        Literal["text", "markdown", "json"], Parameter(help="markdown suits a pull request or a model card.")
+    ] = "text",
+    scoring: ScoringFlag = "",
+    store: StoreFlag = None,
+    json: JsonFlag = False,
+) -> int:
     """Show a run's scores. Exit status: 0 if the run is complete, 1 if not."""
-    opened = open_store(store or default_store())
-    return output.present(stored_runs.read_result(opened, stored_runs.find_run(opened, run), scoring), as_json=json)
+    if json and format == "markdown":
+        raise InputError("give --json or --format markdown, not both")
+    result = opened_run(open_store(store or default_store()), run, scoring).result
+    if format != "markdown":
+        return output.present(result, as_json=json or format == "json")
+    sys.stdout.buffer.write(result_markdown(result, names_files=False).encode())
+    return output.COMPLETE if result.complete else output.INCOMPLETE
 
 
 def export(
@@ -69,9 +85,7 @@ def export(
     from rolleval.store.samples import sample_tables
 
     format = format or _FORMATS_BY_SUFFIX.get(Path(target or "").suffix.lower(), "jsonl")
-    opened = open_store(store or default_store())
-    manifest = stored_runs.find_run(opened, run)
-    result = stored_runs.read_result(opened, manifest, scoring)
+    opened, manifest, result = opened_run(open_store(store or default_store()), run, scoring)
     if format in ("parquet", "mera") and not target and sys.stdout.isatty():
         raise InputError(f"--format {format} is not text: give --output FILE, or redirect standard output")
     with output.sink(target, "--output") as sink:

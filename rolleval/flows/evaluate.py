@@ -27,7 +27,7 @@ from rolleval.store import runs
 from rolleval.store.answer_index import LostAnswersError
 from rolleval.store.files import open_store, unique_name
 from rolleval.tasks.context import CURRENT, RunContext, as_is, entered
-from rolleval.tasks.steps import merge_scores, plan_run, score_look, share_answers
+from rolleval.tasks.steps import merge_scores, plan_run, score_look, share_answers, write_report
 
 log = logging.getLogger(__name__)
 
@@ -161,4 +161,7 @@ def _score(run: RunContext, plan: Plan) -> RunResult:
     if (findings := score_all(run, scoring_id, plan)) is None:
         return run.attempt.unscored(run.store, run.manifest)
     result: RunResult = merge_scores(scoring_id, as_is(findings), as_is(plan))
+    if not run.attempt.stop.skips_scoring:
+        run.attempt.progress.phase = "reporting"
+        write_report(as_is(result))
     return result

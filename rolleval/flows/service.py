@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
 from rolleval.errors import InputError, RollevalError
@@ -22,6 +23,7 @@ DEFAULT_PORT = 4200
 
 _STARTUP_SECONDS = 600
 _POLL_SECONDS = 2
+_FLOW_RUN = ["-m", "prefect.engine"]
 # A flow run that is told to stop waits for its requests in flight, and saves them.
 _SAVING_SECONDS = 25
 
@@ -70,7 +72,7 @@ def ui_address() -> str:
 def local_pool() -> Pool:
     """With its command stated, a flow run starts in one process instead of three."""
     pool = read_pool("process")
-    command = {"command": shlex.join([sys.executable, "-m", "prefect.engine"]), "stream_output": False}
+    command = {"command": shlex.join([sys.executable, *_FLOW_RUN]), "stream_output": False}
     return pool.model_copy(update={"job_configuration": pool.job_configuration | command})
 
 
@@ -80,9 +82,24 @@ def worker(pool_name: str) -> Iterator[ChildServer]:
     secrets = {"PREFECT_API_AUTH_STRING": api.auth_string, "PREFECT_API_KEY": api.key}
     environment = {"PREFECT_WORKER_QUERY_SECONDS": str(_POLL_SECONDS), **os.environ, "PREFECT_API_URL": api.url or ""}
     environment |= {name: secret.get_secret_value() for name, secret in secrets.items() if secret}
-    with ChildServer(grace_seconds=_SAVING_SECONDS) as child:
+    with ChildServer() as child:
         child.start([sys.executable, "-m", "prefect", "worker", "start", "--pool", pool_name], environment)
-        yield child
+        try:
+            yield child
+        finally:
+            _let_flow_runs_save(child)
+
+
+def _let_flow_runs_save(worker: ChildServer) -> None:
+    """A worker that is stopped kills its flow runs outright."""
+    flow_runs = []
+    with suppress(psutil.Error):
+        for process in psutil.Process(worker.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                if process.cmdline()[1:] == _FLOW_RUN:
+                    process.terminate()
+                    flow_runs.append(process)
+    psutil.wait_procs(flow_runs, _SAVING_SECONDS)
 
 
 def _server_environment(origin: str) -> dict[str, str]:

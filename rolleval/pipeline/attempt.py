@@ -15,7 +15,7 @@ from rolleval.store.answers import Answer
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
 
-Phase = Literal["starting", "queueing", "planning", "joining", "loading", "asking", "waiting", "scoring"]
+Phase = Literal["starting", "queueing", "planning", "joining", "loading", "asking", "waiting", "scoring", "reporting"]
 
 
 class Counts(NamedTuple):

@@ -83,6 +83,7 @@ def merge(
         resume_command=None if complete else command,
         store=store.uri,
         scoring_id=scoring_id,
+        report=store.locate(runs.report_path(manifest.run_id, scoring_id)),
         finished_at=datetime.now(UTC),
     )
     runs.save_result(store, manifest, scoring_id, result)

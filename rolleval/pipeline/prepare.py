@@ -98,6 +98,8 @@ def config_to_resume(manifest: Manifest, changes: Mapping[str, Any]) -> RunConfi
 
 def _check_attempt(config: RunConfig) -> None:
     api_key_of(config)
+    if config.mlflow and not config.part:
+        check_mlflow()
     if config.ray and config.part:
         raise InputError("--ray and --part are two ways to divide a run: give one")
     if config.ray and not find_spec("prefect_ray"):
@@ -108,6 +110,13 @@ def _check_attempt(config: RunConfig) -> None:
         raise InputError("--batch needs --api-url: a local model has no Batch API")
     if config.batch and (config.part or config.ray):
         raise InputError("--batch leaves the work to the provider, so it takes neither --part nor --ray")
+
+
+def check_mlflow() -> None:
+    if not find_spec("mlflow"):
+        raise InputError(f"--mlflow needs the extra `mlflow`. {install_hint('mlflow')}")
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise InputError("--mlflow needs MLFLOW_TRACKING_URI, such as http://localhost:5000")
 
 
 def check_definitions(manifest: Manifest) -> None:

@@ -35,8 +35,7 @@ def environment_without_keys() -> dict[str, str]:
 class ChildServer:
     """Has a port and a scratch folder from the start, so that its command can name them."""
 
-    def __init__(self, port: int | None = None, grace_seconds: float = 5) -> None:
-        self._grace_seconds = grace_seconds
+    def __init__(self, port: int | None = None) -> None:
         self.port = port or free_port()
         self.scratch = Path(tempfile.mkdtemp(prefix="rolleval-"))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
@@ -48,7 +47,7 @@ class ChildServer:
     def __exit__(self, *_: object) -> None:
         if self._tether:
             with suppress(subprocess.TimeoutExpired):
-                self._tether.communicate(timeout=self._grace_seconds + 10)
+                self._tether.communicate(timeout=15)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._tether.pid, SIGKILL)
             self._tether.wait()
@@ -59,7 +58,7 @@ class ChildServer:
     def start(self, command: Sequence[str], environment: Mapping[str, str], cwd: Path | None = None) -> None:
         # A session of its own keeps the terminal's Ctrl-C from ending it before answers are saved.
         self._tether = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-u", str(_TETHER), str(self.scratch), str(self._grace_seconds), *command],
+            [sys.executable, "-I", "-S", "-u", str(_TETHER), str(self.scratch), *command],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -67,6 +66,12 @@ class ChildServer:
             cwd=cwd or self.scratch,
             start_new_session=True,
         )
+
+    @property
+    def pid(self) -> int:
+        """Of its tether, whose descendants are the server's processes."""
+        assert self._tether
+        return self._tether.pid
 
     @property
     def has_exited(self) -> bool:

@@ -1,7 +1,7 @@
 """Run a command until this process's standard input closes, then end its whole process group.
 
 The other end of the pipe is held by rolleval, so it closes however rolleval ends, `kill -9` included.
-Usage: python tether.py SCRATCH_FOLDER GRACE_SECONDS COMMAND…
+Usage: python tether.py SCRATCH_FOLDER COMMAND…
 This file runs alone and imports only the standard library.
 """
 
@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 
+_GRACE_SECONDS = 5
 _PR_SET_PDEATHSIG = 1
 
 
@@ -23,7 +24,7 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def main(scratch: str, grace_seconds: str, *command: str) -> None:
+def main(scratch: str, *command: str) -> None:
     try:
         # Also SIGINT, which a background job would pass on as ignored. Prefect's worker stops itself with it.
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -36,7 +37,7 @@ def main(scratch: str, grace_seconds: str, *command: str) -> None:
             print(f"The server was ended by signal {-code}." if code < 0 else f"The server exited with status {code}.")
         os.killpg(0, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(float(grace_seconds))
+            child.wait(_GRACE_SECONDS)
         child.kill()
         child.wait()
     except OSError as error:

@@ -6,8 +6,9 @@ from rolleval.analysis.audit import Audit, BenchmarkAudit
 from rolleval.analysis.bias import Replies
 from rolleval.analysis.faults import FAULTS, Faults
 from rolleval.benchmarks.arxivroll import TASK_NAMES
-from rolleval.report.figures import SIGNIFICANT, chance_of, percent, plain_percent
+from rolleval.report.figures import chance_of, percent, plain_percent
 from rolleval.report.terminal import print_table, say
+from rolleval.scoring.paired import SIGNIFICANT
 from rolleval.text import counted
 
 _EXAMPLES = 2

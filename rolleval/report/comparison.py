@@ -2,13 +2,15 @@
 
 from rich.console import Console
 
-from rolleval.analysis.comparison import BenchmarkDifference, Comparison, Difference, Flip
-from rolleval.report.figures import SIGNIFICANT, chance_of, percent, plain_percent, points
+from rolleval.analysis.comparison import BenchmarkDifference, Comparison, Flip
+from rolleval.analysis.pairing import Difference
+from rolleval.analysis.standings import FINE_DIMENSIONS
+from rolleval.report.figures import chance_of, percent, plain_percent, points
 from rolleval.report.terminal import print_table, say
+from rolleval.scoring.paired import SIGNIFICANT
 from rolleval.text import excerpt
 
 _MOST_GROUPS = 12
-_FINE_DIMENSIONS = ("subset", "release_task")
 
 
 def print_comparison(console: Console, comparison: Comparison) -> None:
@@ -32,7 +34,7 @@ def _print_differences(console: Console, overall: BenchmarkDifference) -> None:
     say(console, f"{verdict}: {points(overall)} on {overall.rows:,} shared rows.", "bold cyan")
     rows, left_out = [_row("all", overall)], 0
     for dimension, groups in overall.groups.items():
-        is_brief = len(groups) <= _MOST_GROUPS and dimension not in _FINE_DIMENSIONS
+        is_brief = len(groups) <= _MOST_GROUPS and dimension not in FINE_DIMENSIONS
         shown = {v: own for v, own in groups.items() if len(groups) > 1 and (is_brief or own.p_holm < SIGNIFICANT)}
         rows += [_row(f"{excerpt(dimension, 20)} {excerpt(value, 30)}", own) for value, own in shown.items()]
         left_out += len(groups) - len(shown)

@@ -4,7 +4,11 @@ from typing import Protocol
 
 from rolleval.results import Metric
 
-SIGNIFICANT = 0.05
+METRIC_TITLES = {
+    "acc_subset_mean": "mean over subsets",
+    "acc_all_rotations": "right under all rotations",
+    "protocol_score": "the protocol's score",
+}
 
 
 class Estimate(Protocol):

@@ -24,6 +24,7 @@ PHASES: dict[Phase, str] = {
     "asking": "Asking",
     "waiting": "Waiting for the Batch API",
     "scoring": "Scoring",
+    "reporting": "Writing the report",
 }
 _RATE_SECONDS = 60
 _FIRST_LINE_SECONDS = 2

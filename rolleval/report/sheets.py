@@ -1,7 +1,8 @@
-"""Lines and tables, on a terminal or as Markdown. In both, other people's text stays text."""
+"""Lines and tables, on a terminal, as Markdown or in a notebook. In all, other people's text stays text."""
 
 import re
 from collections.abc import Sequence
+from html import escape
 from typing import Protocol
 
 from rich.console import Console
@@ -66,6 +67,35 @@ class MarkdownSheet:
 
     def gap(self) -> None:
         """Blocks stand apart anyway."""
+
+
+class HtmlSheet:
+    def __init__(self) -> None:
+        self._blocks: list[str] = []
+
+    def __str__(self) -> str:
+        # Notebooks would take what stands between two dollar signs for TeX.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(self._blocks)}</div>'
+
+    def heading(self, text: str) -> None:
+        self._blocks.append(_tagged("h4", text))
+
+    def line(self, text: str, style: str = "") -> None:
+        tag = "b" if "bold" in style else "small" if "dim" in style else "span"
+        self._blocks.append(f"<p>{_tagged(tag, text.replace('   ', ' · '))}</p>")
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:
+        head = "".join(_tagged("th", cell) for cell in header)
+        cells = ([_tagged("th" if place < left else "td", cell) for place, cell in enumerate(row)] for row in rows)
+        body = "".join(f"<tr>{''.join(own)}</tr>" for own in cells)
+        self._blocks.append(f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>")
+
+    def gap(self) -> None:
+        """Blocks stand apart anyway."""
+
+
+def _tagged(tag: str, text: str) -> str:
+    return f"<{tag}>{escape(printable(text)).replace('$', '<span>$</span>')}</{tag}>"
 
 
 def _escaped(text: str, *, keeps_code: bool = True) -> str:

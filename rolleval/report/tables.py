@@ -1,8 +1,10 @@
 """A result as compact tables."""
 
+from collections.abc import Iterator
+
 from rolleval.benchmarks.arxivroll import TASK_NAMES
-from rolleval.report.figures import percent, plain_percent
-from rolleval.report.sheets import MarkdownSheet, Sheet
+from rolleval.report.figures import METRIC_TITLES, percent, plain_percent
+from rolleval.report.sheets import HtmlSheet, MarkdownSheet, Sheet
 from rolleval.results import (
     STATUSES,
     BenchmarkResult,
@@ -16,24 +18,15 @@ from rolleval.results import (
 from rolleval.store.runs import command_for
 from rolleval.text import counted, dollars, duration, excerpt
 
-_METRIC_NAMES = {
-    "acc_subset_mean": "mean over subsets",
-    "acc_all_rotations": "right under all rotations",
-    "protocol_score": "the protocol's score",
-}
 NO_PRICE = "unknown; --price IN,OUT states the price."
 _MOST_GROUPS = 12
 _MOST_RANGES = 8
 
 
-def write_result(sheet: Sheet, result: RunResult) -> None:
+def write_result(sheet: Sheet, result: RunResult, *, names_files: bool = True) -> None:
     sheet.heading(f"{result.model}, run {result.run_id}")
-    if result.constrained:
-        sheet.line("Replies were constrained to each row's valid answers (--constrain).", "bold")
-    if result.completions:
-        sheet.line("Prompts were sent without a chat template (--completions).", "bold")
-    if asked_with := _prompting(result.prompting):
-        sheet.line(f"Asked with {asked_with}.", "bold")
+    for way in ways_of_asking(result):
+        sheet.line(way, "bold")
     if result.benchmarks:
         sheet.line("Scores are percentages, with their 95% intervals in brackets.", "dim")
     for name, benchmark in result.benchmarks.items():
@@ -50,7 +43,10 @@ def write_result(sheet: Sheet, result: RunResult) -> None:
             sheet.line(f"The judge was asked {counted(judge.asked, 'time')}. Tokens billed: {tokens}. Cost: {cost}.")
         if result.price:
             sheet.line(price_line(result.price), "dim")
-        sheet.line(f"Files: {result.store}/runs/{result.run_id}", "dim")
+        if names_files:
+            sheet.line(f"Files: {result.store}/runs/{result.run_id}", "dim")
+        if names_files and result.report:
+            sheet.line(f"Report: {result.report}", "dim")
     elif result.part:
         state = "done" if result.part.complete else "not done"
         sheet.line(
@@ -65,8 +61,25 @@ def write_result(sheet: Sheet, result: RunResult) -> None:
         sheet.line("This run has no scores yet: it was cut short, or is still running.")
 
 
-def result_markdown(result: RunResult) -> str:
-    write_result(sheet := MarkdownSheet(), result)
+def ways_of_asking(result: RunResult) -> Iterator[str]:
+    if result.constrained:
+        yield "Replies were constrained to each row's valid answers (--constrain)."
+    if result.completions:
+        yield "Prompts were sent without a chat template (--completions)."
+    if asked_with := _prompting(result.prompting):
+        yield f"Asked with {asked_with}."
+
+
+def result_html(result: RunResult) -> str:
+    return _whole(HtmlSheet(), result)
+
+
+def result_markdown(result: RunResult, *, names_files: bool = True) -> str:
+    return _whole(MarkdownSheet(), result, names_files)
+
+
+def _whole(sheet: Sheet, result: RunResult, names_files: bool = True) -> str:
+    write_result(sheet, result, names_files=names_files)
     if not (result.part or result).complete:
         sheet.line(incomplete_notice(result), "yellow")
     return str(sheet)
@@ -106,7 +119,7 @@ def price_line(price: Price) -> str:
 
 def _write_benchmark(sheet: Sheet, name: str, result: BenchmarkResult, run: RunResult) -> None:
     sheet.heading(f"{name}: {result.title}. Protocol {run.protocol.title}")
-    figures = (f"{_METRIC_NAMES.get(metric, metric)} {percent(value)}" for metric, value in result.metrics.items())
+    figures = (f"{METRIC_TITLES.get(metric, metric)} {percent(value)}" for metric, value in result.metrics.items())
     sheet.line("   ".join(figures), "bold cyan")
     if result.scored:
         bias = f"   position bias {plain_percent(result.position_bias)}" * run.prompting.rotate

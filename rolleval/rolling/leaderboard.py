@@ -1,8 +1,11 @@
 """Bring a watch file's leaderboard up to date with what a roll has found."""
 
+import logging
 from collections import defaultdict
 from datetime import UTC, datetime
 
+from rolleval.analysis.runs import leaderboard_runs
+from rolleval.errors import RollevalError
 from rolleval.report.leaderboard import leaderboard_markdown
 from rolleval.results import BenchmarkResult, RunResult
 from rolleval.rolling.agenda import Agenda, Turn, answers_since
@@ -10,6 +13,8 @@ from rolleval.rolling.watch import Watch
 from rolleval.store.files import Store
 from rolleval.store.leaderboards import Entry, Leaderboard, Score, Standing, leaderboard_path
 from rolleval.store.manifest import Manifest
+
+log = logging.getLogger(__name__)
 
 
 def updated(watch: Watch, earlier: Leaderboard | None, agenda: Agenda) -> Leaderboard | None:
@@ -27,6 +32,18 @@ def updated(watch: Watch, earlier: Leaderboard | None, agenda: Agenda) -> Leader
 
 def save_pages(store: Store, board: Leaderboard) -> None:
     store.put(leaderboard_path(board.watch, "md"), leaderboard_markdown(board).encode())
+    if not board.entries:
+        return
+    # Matplotlib is slow to import, and most rolls find nothing new.
+    from rolleval.report.html.page import report_page
+
+    names = [entry.name + " (behind)" * entry.is_behind for entry in board.entries]
+    try:
+        page = report_page(leaderboard_runs(store, board), names=names, title=f"Leaderboard {board.watch}")
+    except RollevalError as error:
+        log.warning("The leaderboard's report was not updated: %s", error)
+    else:
+        store.put(leaderboard_path(board.watch, "html"), page.encode())
 
 
 def _entry(turn: Turn, earlier: Entry | None) -> Entry | None:

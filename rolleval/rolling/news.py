@@ -10,10 +10,11 @@ from rolleval.analysis.comparison import compare
 from rolleval.benchmarks.arxivroll_names import split_subset
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.errors import InputError
-from rolleval.report.figures import SIGNIFICANT, percent, points
+from rolleval.report.figures import percent, points
 from rolleval.results import BenchmarkResult, Metric, Notice
 from rolleval.rolling.agenda import Agenda
 from rolleval.scoring.intervals import Z
+from rolleval.scoring.paired import SIGNIFICANT
 from rolleval.store.files import open_store
 from rolleval.store.leaderboards import Entry, Leaderboard
 from rolleval.text import counted

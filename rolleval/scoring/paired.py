@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from rolleval.scoring.intervals import Z
 
+SIGNIFICANT = 0.05
+
 
 class Cluster(NamedTuple):
     """Rows that stand or fall together, and how many such clusters there are."""

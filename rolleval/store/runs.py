@@ -46,6 +46,10 @@ def samples_path(run_id: str, scoring_id: str, shard_number: int) -> str:
     return f"{scores_folder(run_id, scoring_id)}/samples-{shard_number:06d}.parquet"
 
 
+def report_path(run_id: str, scoring_id: str) -> str:
+    return f"{scores_folder(run_id, scoring_id)}/report.html"
+
+
 def save_result(store: Store, manifest: Manifest, scoring_id: str, result: RunResult) -> None:
     """Written last: a scoring without `metrics.json` does not count."""
     folder = scores_folder(result.run_id, scoring_id)
@@ -70,7 +74,8 @@ def read_result(store: Store, manifest: Manifest, scoring: str = "") -> RunResul
             # The store may have been moved or copied since.
             old, new = (shlex.join(["--store", location]) for location in (result.store, store.uri))
             command = result.resume_command and result.resume_command.replace(old, new, 1)
-            return result.model_copy(update={"store": store.uri, "resume_command": command})
+            report = result.report and store.locate(report_path(manifest.run_id, scoring_id))
+            return result.model_copy(update={"store": store.uri, "resume_command": command, "report": report})
     if scoring:
         raise InputError(
             f"run {manifest.run_id} has no finished scoring {scoring!r}. It has: {', '.join(known) or 'none'}"

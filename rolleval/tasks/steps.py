@@ -1,17 +1,23 @@
 """The tasks of the `evaluate` flow. The store is their cache, so Prefect's own is off."""
 
+import logging
 from functools import partial
 
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
+from rolleval.analysis.runs import Run
+from rolleval.errors import RollevalError
 from rolleval.pipeline.merge import merge, summaries
 from rolleval.pipeline.plan import Job, Plan, copy_answers, make_plan
 from rolleval.pipeline.samples import Findings, score_shards
 from rolleval.pipeline.second_scorer import SecondScorer
 from rolleval.pipeline.shards import Shard, shards_by_shelf
 from rolleval.results import BenchmarkResult, RunResult
+from rolleval.store import runs
 from rolleval.tasks.context import CURRENT
+
+log = logging.getLogger(__name__)
 
 step = partial(task, cache_policy=NO_CACHE, persist_result=False)
 
@@ -71,3 +77,24 @@ def score_subset(scoring_id: str, shards: list[Shard], plan: Plan, second: Secon
 def merge_scores(scoring_id: str, findings: list[Findings], plan: Plan) -> RunResult:
     run = CURRENT.get()
     return merge(run.store, run.manifest, scoring_id, findings, plan, run.attempt)
+
+
+@step(name="report", task_run_name="write the report")
+def write_report(result: RunResult) -> None:
+    """The scores are stored by now, and no fault here takes them away."""
+    # Matplotlib is slow to import, and the first request must not wait for it.
+    from rolleval.report.html.page import report_page
+    from rolleval.report.tracking import log_to_mlflow
+
+    context = CURRENT.get()
+    run = Run(context.store, context.manifest, result)
+    is_tracked = context.attempt.config.mlflow
+    try:
+        page = report_page([run])
+        run.store.put(runs.report_path(result.run_id, result.scoring_id or ""), page.encode())
+        if is_tracked:
+            log.info("Logged to MLflow as %s.", log_to_mlflow(run, page))
+    except Exception as error:  # a run that is paid for and scored must not end in a fault of its report
+        reason = str(error).rstrip(".") if isinstance(error, RollevalError) else f"the report failed: {error!r}"
+        again = runs.command_for("report", result.run_id, result.store) + " --mlflow" * is_tracked
+        log.warning("The scores are stored, but %s. To try again: %s", reason, again)

@@ -29,6 +29,7 @@ def test_runs_and_tasks_have_readable_names(evaluate, prefect):
         f"ask {FULL} 2025a_cs_p rows 0-19",
         *(f"score arxivrollbench {subset}" for subset in result.benchmarks[FULL].groups["subset"]),
         "merge the scores",
+        "write the report",
     }
 
     def completed():

@@ -67,9 +67,8 @@ def keys_seen_by(endpoint):
 def test_deploying_twice_changes_nothing_and_keeps_a_pause(desk, prefect):
     first = desk.deploy(schedule="0 6 * * *", timezone="Europe/Berlin")
     roll, automations = desk.deployment("roll"), prefect_records(prefect, "automations")
-    prefect_call(
-        "PATCH", f"{prefect}/deployments/{roll['id']}/schedules/{roll['schedules'][0]['id']}", {"active": False}
-    )
+    url = f"{prefect}/deployments/{roll['id']}/schedules/{roll['schedules'][0]['id']}"
+    prefect_call("PATCH", url, {"active": False})
     assert desk.deploy(schedule="0 6 * * *", timezone="Europe/Berlin") == first
     (schedule,) = desk.deployment("roll")["schedules"]
     assert (schedule["active"], schedule["schedule"]["timezone"]) == (False, "Europe/Berlin")

@@ -45,7 +45,7 @@ def worker():
     with ChildServer() as child:
         command = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "rolleval-team"]
         child.start(command, {**os.environ, "PREFECT_WORKER_QUERY_SECONDS": "1"})
-        (tether,) = (own for own in psutil.Process().children() if str(child.scratch) in own.cmdline())
+        tether = psutil.Process(child.pid)
 
         def kill():
             for process in tether.children(recursive=True):

@@ -1,0 +1,104 @@
+"""Time the report and the viewer on two runs of the full set, in Chromium. Exit status 1 if a limit is missed."""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from playwright.sync_api import Browser, Page
+
+from bench.measure import exit_status, measure
+from bench.runs import DATASET, ROLLEVAL, figures_of, run_command
+from testkit import environment, rows
+from testkit.browser import chromium
+from testkit.instant import instant_endpoint
+
+MOST_MB = 8
+OPEN_SECONDS = 2
+FILTER_SECONDS = 1
+
+_READY = "#rows[aria-busy=false]"
+_FILTERS = (
+    *(("outcome", "wrong"), ("subset", f"{DATASET}/2025a_cs_p"), ("status", "answered"), ("subset", "")),
+    *(("outcome", ""), ("search", "no such words"), ("search", "e"), ("search", "2026a_stat_p 33"), ("search", "")),
+)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", type=float, default=1.0, help="the share of the 245,433 published rows")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the two runs for the next time")
+    options = parser.parse_args()
+    environment.isolate()
+    with tempfile.TemporaryDirectory() as scratch, chromium(shutil.which("chromium") or "chromium") as browser:
+        store = _store_with_two_runs(options.keep or Path(scratch), options.scale)
+        ids, checks = sorted(path.name for path in (store / "runs").iterdir()), {}
+        for title, chosen in (("one run", ids[:1]), ("two runs", ids)):
+            page = Path(scratch, "report.html")
+            written = measure([*ROLLEVAL, "report", *chosen, "--store", str(store), "--output", str(page)])
+            size = page.stat().st_size / 1e6
+            opening = statistics.median(_seconds_to_open(browser, page.as_uri()) for _ in range(3))
+            print(f"{title}: written in {written.seconds:.1f} s and {written.peak_mb:.0f} MB; ", end="")
+            print(f"{size:.1f} MB, opens in {opening:.2f} s", flush=True)
+            checks[f"the report of {title} is small and opens quickly"] = size < MOST_MB and opening < OPEN_SECONDS
+        checks["every filter answers within a second"] = _slowest_filter(browser, store, ids) < FILTER_SECONDS
+    return exit_status(checks)
+
+
+def _store_with_two_runs(folder: Path, scale: float) -> Path:
+    """The second gets other answers."""
+    if not (store := folder / "store").exists():
+        source = rows.write_rows(folder / "rows", rows.published_counts(scale))
+        with instant_endpoint() as endpoint:
+            for flags in ([], ["--extra-body", '{"user": "second"}']):
+                figures_of(measure([*run_command(endpoint.url, source, store), *flags]))
+    return store
+
+
+def _seconds_to_open(browser: Browser, address: str) -> float:
+    with browser.new_page() as page:
+        return _timed(page, lambda: page.goto(address))
+
+
+def _timed(page: Page, act: Callable[[], object]) -> float:
+    began = time.monotonic()
+    act()
+    page.wait_for_function(f"document.querySelector('{_READY}') !== null", timeout=300_000)
+    return time.monotonic() - began
+
+
+def _slowest_filter(browser: Browser, store: Path, ids: list[str]) -> float:
+    command = [*ROLLEVAL, "view", "--store", str(store), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
+        try:
+            assert viewer.stdout
+            address = viewer.stdout.readline().split()[3]
+            page, times = browser.new_page(), []
+
+            def choose(name: str, value: str) -> float:
+                field = page.locator(f"#filters [name={name}]")
+                return _timed(page, lambda: field.fill(value) if name == "search" else field.select_option(value))
+
+            opening = _timed(page, lambda: page.goto(f"{address}report?run={ids[0]}"))
+            print(f"viewer: a run opens in {opening:.1f} s; its first search takes {choose('search', 'x'):.1f} s")
+            choose("search", "")
+            for versus in ("", "1"):
+                if versus:
+                    page.goto(f"{address}report?run={ids[0]}&run={ids[1]}")
+                    first = choose("versus", versus) + choose("search", "x") + choose("search", "")
+                    print(f"  beside the second run, which takes {first:.1f} s to read:")
+                for name, value in _FILTERS:
+                    times.append(choose(name, value))
+                    print(f"  {name:<8}{value!r:<36}{times[-1]:.2f} s  {page.inner_text('#found')}", flush=True)
+            return max(times)
+        finally:
+            viewer.terminate()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""`report` and `view`."""
+
+import webbrowser
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from rolleval.cli import output
+from rolleval.cli.options import StoreFlag
+from rolleval.config import default_store
+from rolleval.errors import InputError
+from rolleval.report.terminal import say
+from rolleval.store.files import open_store
+
+OpenFlag = Annotated[bool, Parameter(name="--open", help="Open it in the browser.")]
+
+
+def report(
+    *references: Annotated[str, Parameter(name="RUN", help="Default: latest. Of several, the first is the baseline.")],
+    target: Annotated[
+        str,
+        Parameter(
+            name="--output", allow_leading_hyphen=True, help="Default: rolleval-report.html; - is standard output."
+        ),
+    ] = "rolleval-report.html",
+    opens: OpenFlag = False,
+    mlflow: Annotated[bool, Parameter(help="Also log each run to the MLflow at MLFLOW_TRACKING_URI.")] = False,
+    store: StoreFlag = None,
+) -> None:
+    """Write one HTML file about a run, or about several side by side. It works offline, and can be mailed."""
+    from rolleval.analysis.runs import opened_run
+    from rolleval.pipeline.prepare import check_mlflow
+    from rolleval.report.html.page import report_page
+    from rolleval.report.tracking import log_to_mlflow
+
+    if opens and target == "-":
+        raise InputError("--open needs a file, not standard output")
+    if mlflow:
+        check_mlflow()
+    opened = open_store(store or default_store())
+    found = (opened_run(opened, reference) for reference in references or ["latest"])
+    runs = list({run.result.run_id: run for run in found}.values())
+    with output.sink(target, "--output") as file:
+        file.write((page := report_page(runs)).encode())
+    path = Path(target).expanduser().absolute()
+    if target != "-":
+        say(output.results, f"Wrote {path}")
+    for run in runs if mlflow else ():
+        logged = log_to_mlflow(run, page if len(runs) == 1 else report_page([run]))
+        say(output.notices, f"Run {run.result.run_id} is {logged} in MLflow.", "dim")
+    if opens:
+        _open(path.as_uri())
+
+
+def view(
+    *,
+    port: Annotated[
+        int | None, Parameter(help="Default: 4300, or any that is free.", validator=validators.Number(gte=0, lte=65535))
+    ] = None,
+    opens: OpenFlag = False,
+    store: StoreFlag = None,
+) -> None:
+    """Browse all of a store's runs and rows, read-only, on this machine's loopback."""
+    from rolleval.viewer.server import serve
+
+    opened = open_store(store or default_store())
+    if opened.get("format.json") is None:
+        raise InputError(f"there is no store at {opened.uri}. Is --store right?")
+
+    def announce(address: str) -> None:
+        say(output.results, f"{opened.uri} is at {address} until Ctrl-C.")
+        if opens:
+            _open(address)
+
+    with suppress(KeyboardInterrupt):
+        serve(opened, port, announce)
+
+
+def _open(address: str) -> None:
+    if not webbrowser.open(address):
+        say(output.notices, f"No browser was found. Open {address} yourself.", "yellow")

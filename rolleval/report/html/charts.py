@@ -1,0 +1,220 @@
+"""The report's figures, as SVG whose colours are the page's, so that they follow light and dark."""
+
+import io
+import re
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import matplotlib
+from markupsafe import Markup, escape
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from rolleval.report.figures import Estimate
+from rolleval.results import LetterResult
+from rolleval.text import dollars, excerpt
+
+SERIES = 8
+
+# Stand-ins for the style sheet's variables, which Matplotlib does not take.
+_COLOURS = {
+    name: f"#0102{number:02x}"
+    for number, name in enumerate(["ink", "muted", "line", *(f"s{n}" for n in range(SERIES))])
+}
+_MARKERS = "osD^vPX*"
+_WIDTH = 380
+_ROW = 22
+_CHAR = 6.7
+_LEGEND_ROW = 17
+_STYLE: dict[str, Any] = {
+    **{name: value for name, value in dict.items(matplotlib.rcParamsDefault) if name != "backend"},
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 11.5,
+    "text.color": _COLOURS["ink"],
+    "axes.edgecolor": _COLOURS["line"],
+    "axes.labelcolor": _COLOURS["muted"],
+    "axes.axisbelow": True,
+    "grid.color": _COLOURS["line"],
+    **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
+    **{f"{axis}tick.{name}": value for axis in "xy" for name, value in (("color", _COLOURS["ink"]), ("major.size", 0))},
+}
+# Matplotlib's settings are global, and the viewer draws on several threads.
+_LOCK = threading.Lock()
+_NUMBERS = count()
+
+Series = Mapping[str, Mapping[str, Estimate | None]]
+"""By the series' name, then by the place on the axis."""
+
+
+class Bounds(NamedTuple):
+    chance: float | None
+    ceiling: float | None
+
+
+def intervals(title: str, series: Series, bounds: Mapping[str, Bounds] = {}, *, is_change: bool = False) -> Markup:
+    """A row for each label, with each series' value and interval."""
+    labels = list(dict.fromkeys(label for own in series.values() for label in own))
+
+    def draw(axes: Axes) -> None:
+        for number, (name, own) in enumerate(series.items()):
+            shift = (number - (len(series) - 1) / 2) * 0.75 / len(series)
+            points = [(row + shift, found) for row, label in enumerate(labels) if (found := own.get(label))]
+            _plot(axes, number, name, points, is_upright=False)
+        for side, marker in (("chance", "|"), ("ceiling", "<")):
+            marks = [(getattr(bounds[own], side), row) for row, own in enumerate(labels) if own in bounds]
+            if marks := [(100 * value, row) for value, row in marks if value is not None]:
+                style: dict[str, Any] = {
+                    "color": _COLOURS["muted"],
+                    "markersize": 14 if marker == "|" else 7,
+                    "markeredgewidth": 1.4,
+                }
+                axes.plot(*zip(*marks, strict=True), marker, fillstyle="none", label=side, clip_on=False, **style)
+        axes.set_yticks(range(len(labels)), [excerpt(label, 24) for label in labels])
+        axes.set_ylim(len(labels) - 0.5, -0.5)
+        axes.grid(axis="x")
+        axes.xaxis.set_major_locator(_ticks(5))
+        axes.xaxis.set_major_formatter(
+            FuncFormatter(lambda value, _: f"{value:+g}" if is_change and value else f"{value:g}")
+        )
+        axes.set_xlabel("percentage points" if is_change else "percent")
+        if is_change:
+            axes.axvline(0, color=_COLOURS["muted"], linewidth=1)
+        elif bounds:
+            axes.set_xlim(0, 100)
+
+    legend = [*series] * (len(series) > 1) + ["chance", "ceiling"] * bool(bounds)
+    height = len(labels) * max(_ROW, 11 * len(series) + 6)
+    return _svg(title, draw, height, _CHAR * min(25, max(map(len, labels))) + 14, legend)
+
+
+def trend(title: str, series: Series, chance: float | None = None, divide: float | None = None) -> Markup:
+    """`divide` is the place of an upright line, counted in steps of the axis."""
+    steps = sorted({step for own in series.values() for step in own})
+
+    def draw(axes: Axes) -> None:
+        for number, (name, own) in enumerate(series.items()):
+            shift = (number - (len(series) - 1) / 2) * min(0.05, 0.3 / len(series))
+            points = [(place + shift, found) for place, step in enumerate(steps) if (found := own.get(step))]
+            _plot(axes, number, name, points, is_upright=True)
+        if chance is not None:
+            axes.axhline(100 * chance, color=_COLOURS["muted"], linewidth=1, linestyle="--", label="chance")
+        if divide is not None:
+            axes.axvline(divide, color=_COLOURS["muted"], linewidth=1.2, linestyle=":", label="cutoff")
+        every = -(-len(steps) // 6)
+        axes.set_xticks(range(0, len(steps), every), [excerpt(step, 10) for step in steps[::every]])
+        axes.set_xlim(-0.4, len(steps) - 0.6)
+        _percent_axis(axes, "acc, percent")
+
+    legend = [*series] * (len(series) > 1) + ["chance"] * (chance is not None) + ["cutoff"] * (divide is not None)
+    return _svg(title, draw, 170, 52, legend)
+
+
+def letters(title: str, counts: Mapping[str, LetterResult]) -> Markup:
+    total = sum(own.keyed for own in counts.values())
+
+    def draw(axes: Axes) -> None:
+        for shift, side, is_filled in ((-0.2, "chosen", True), (0.2, "keyed", False)):
+            shares = [100 * getattr(own, side) / total for own in counts.values()]
+            places = [place + shift for place in range(len(counts))]
+            colour = _COLOURS["s0" if is_filled else "muted"]
+            axes.bar(places, shares, 0.36, label=side, color=colour, edgecolor=colour, linewidth=1.4, fill=is_filled)
+        axes.set_xticks(range(len(counts)), list(counts))
+        _percent_axis(axes, "percent of answers")
+
+    return _svg(title, draw, 130, 52, ["chosen", "keyed"])
+
+
+def against_cost(title: str, unit: str, points: Mapping[str, tuple[float, Estimate]]) -> Markup:
+    """`unit` is dollars or tokens."""
+
+    def draw(axes: Axes) -> None:
+        for number, (name, point) in enumerate(points.items()):
+            _plot(axes, number, name, [point], is_upright=True)
+        costs = [cost for cost, _ in points.values()]
+        if min(costs) > 0 and max(costs) > 20 * min(costs):
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(numticks=5))
+            axes.xaxis.set_minor_locator(NullLocator())
+        else:
+            axes.set_xlim(0, 1.15 * max(costs) or 1)
+            axes.xaxis.set_major_locator(_ticks(4))
+        axes.xaxis.set_major_formatter(
+            FuncFormatter(lambda cost, _: dollars(cost) if unit == "dollars" else f"{cost:,.0f}")
+        )
+        axes.set_xlabel(f"{unit} for 1,000 answers")
+        _percent_axis(axes, "acc, percent")
+
+    return _svg(title, draw, 170, 52, list(points))
+
+
+def heat(share: float) -> Markup:
+    """A cell's style, on a scale that is even in lightness and safe for colour-blind readers."""
+    red, green, blue, _ = matplotlib.colormaps["viridis"](share)
+    is_light = 0.2126 * red**2.2 + 0.7152 * green**2.2 + 0.0722 * blue**2.2 > 0.18
+    return Markup("background:{};color:{}").format(
+        matplotlib.colors.to_hex((red, green, blue)), "#000" if is_light else "#fff"
+    )
+
+
+def _plot(axes: Axes, number: int, name: str, points: Sequence[tuple[float, Estimate]], *, is_upright: bool) -> None:
+    places = [place for place, _ in points]
+    values, lows, highs = ([100 * getattr(own, end) for _, own in points] for end in ("value", "low", "high"))
+    colour, marker = _COLOURS[f"s{number % SERIES}"], _MARKERS[(number + number // SERIES) % SERIES]
+    (axes.vlines if is_upright else axes.hlines)(places, lows, highs, color=colour, linewidth=1.8)
+    line = "-" if is_upright and len(points) > 1 else "none"
+    both = (places, values) if is_upright else (values, places)
+    axes.plot(
+        *both, marker=marker, markersize=5.5, linestyle=line, linewidth=1.2, color=colour, label=name, clip_on=False
+    )
+
+
+def _ticks(most: int) -> MaxNLocator:
+    return MaxNLocator(most, steps=[1, 2, 2.5, 5, 10])
+
+
+def _percent_axis(axes: Axes, label: str) -> None:
+    axes.grid(axis="y")
+    axes.yaxis.set_major_locator(_ticks(4))
+    axes.set_ylabel(label)
+
+
+def _svg(title: str, draw: Callable[[Axes], None], height: float, left: float, legend: Sequence[str]) -> Markup:
+    """The margins are reckoned here, since Matplotlib's own layout would take most of the time."""
+    names = [excerpt(name, 48) for name in legend]
+    columns = max(1, int(_WIDTH // (_CHAR * max(map(len, names), default=0) + 30)))
+    top, bottom = 8 + _LEGEND_ROW * -(-len(names) // columns) + 6 * bool(names), 38
+    whole, text = top + height + bottom, io.StringIO()
+    style = {**_STYLE, "svg.hashsalt": str(next(_NUMBERS))}
+    with _LOCK, matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(_WIDTH / 72, whole / 72), dpi=72)
+        axes = figure.add_axes((left / _WIDTH, bottom / whole, 1 - (left + 16) / _WIDTH, height / whole))
+        draw(axes)
+        drawn: list[Any] = [*axes.lines, *axes.containers]
+        handles = {own.get_label(): own for own in drawn}
+        if shown := [(handles[name], label) for name, label in zip(legend, names, strict=True) if name in handles]:
+            spacing = {"handlelength": 1.2, "handletextpad": 0.4, "columnspacing": 1, "borderaxespad": 0}
+            figure.legend(*zip(*shown, strict=True), loc="upper left", ncols=columns, frameon=False, **spacing)
+        figure.savefig(
+            text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    body = text.getvalue().partition("</defs>")[2]
+    return Markup(f'<svg role="img" aria-label="{escape(title)}" viewBox="0 0 {_WIDTH} {whole:g}">') + Markup(
+        _themed(body)
+    )
+
+
+def _themed(svg: str) -> str:
+    def restyled(tag: re.Match[str]) -> str:
+        own = re.sub(r' id="[a-z][\w.]*_\d+"| *font-family:[^;"]*;?', "", tag[0], flags=re.I)
+        for name, colour in _COLOURS.items():
+            own = own.replace(colour, f"var(--{name})")
+        return own
+
+    return re.sub(r"<[^<>]*>", restyled, svg)

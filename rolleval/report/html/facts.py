@@ -1,0 +1,131 @@
+"""A run's facts in words: how far its rows can be trusted, what it cost, and how to repeat it."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from rolleval.analysis.faults import added_up, count_faults
+from rolleval.analysis.runs import Run
+from rolleval.benchmarks.base import Row
+from rolleval.benchmarks.catalog import benchmark_named
+from rolleval.config import RunConfig, flag_of
+from rolleval.errors import RollevalError
+from rolleval.pipeline.prepare import check_definitions
+from rolleval.pipeline.questions import Questions
+from rolleval.pipeline.shards import shards_by_shelf
+from rolleval.report.tables import price_line
+from rolleval.results import RunResult
+from rolleval.text import counted, dollars, duration
+
+_AUDITED_ROWS = 5000
+_FAULTS_IN_WORDS = {
+    "repeated_options": "offer the same option more than once, so a right choice can be marked wrong",
+    "context_as_option": "offer the context itself as an option, which makes them easier",
+    "inverted_key": "appear to be keyed with the inverse of the true order, so a right answer is marked wrong",
+    "truth_not_offered": "do not offer the true order at all",
+    "empty_key": "have a key that names an option which they lack",
+    "repeated_in_release": "repeat another row",
+    "repeated_across_releases": "repeat a row of an earlier release",
+}
+_NOT_FOR_A_RERUN = {"fresh", "store", "mlflow"}
+
+
+def audit_in_words(run: Run, name: str) -> tuple[str, list[str]]:
+    """What was checked, and each fault that was found."""
+    figures = run.result.benchmarks[name]
+    try:
+        check_definitions(run.manifest)
+        faults = added_up(list(count_faults(benchmark_named(name), _first_rows(run, name)).values()))
+    except RollevalError as error:
+        return f"The rows could not be audited: {error}.", []
+    found = [
+        f"{count:,} ({count / faults.rows:.0%}) {_FAULTS_IN_WORDS[fault]}."
+        for fault, count in faults.counts.items()
+        if count
+    ]
+    which = counted(faults.rows, "row") + (", the first of each subset," if faults.rows < figures.rows else "")
+    return f"The audit checked {which} and found {'these faults:' if found else 'no fault.'}", found
+
+
+def _first_rows(run: Run, name: str) -> Iterator[tuple[str, Row]]:
+    manifest = run.manifest
+    if manifest.sampling:
+        manifest = manifest.with_samples({own: figures.rows for own, figures in run.result.benchmarks.items()})
+    shards = [s for own in shards_by_shelf(manifest).values() for s in own if s.benchmark == name]
+    firsts = {shard.subset: shard for shard in sorted(shards, key=lambda shard: -shard.number)}
+    is_small = run.result.benchmarks[name].rows <= _AUDITED_ROWS
+    chosen = [s for s in shards if not s.repeat and not s.rotation] if is_small else list(firsts.values())
+    questions, each = Questions(run.store, manifest), None if is_small else max(1, _AUDITED_ROWS // len(firsts))
+    for shard in sorted(chosen, key=lambda shard: shard.number):
+        for question in questions.load(replace(shard, places=shard.places[:each])):
+            yield shard.subset, question.row
+
+
+def costs_of(result: RunResult) -> dict[str, str]:
+    usage, billed = result.usage, result.billed
+    facts = {
+        "Answers": f"{usage.answers:,}, of which this run asked for {billed.answers:,}",
+        "Prompt tokens": f"{usage.prompt_tokens:,}" + f", {usage.cached_tokens:,} cached" * bool(usage.cached_tokens),
+        "Reply tokens": f"{usage.completion_tokens:,}"
+        + f", {usage.reasoning_tokens:,} of them thinking" * bool(usage.reasoning_tokens),
+        "Cost of all answers": dollars(usage.dollars),
+        "Billed to this run": dollars(billed.dollars),
+        "Last attempt": f"{counted(result.asked, 'request')} in {duration(result.seconds)}",
+        "Retries": f"{result.retries:,}",
+    }
+    if result.asked and result.seconds:
+        facts["Throughput"] = f"{result.asked / result.seconds:,.1f} answers a second, with start and scoring"
+    if result.price:
+        facts["Price"] = price_line(result.price)
+    if judge := result.judge:
+        tokens = f"{judge.usage.prompt_tokens:,} tokens in, {judge.usage.completion_tokens:,} out"
+        facts["Judge"] = f"{judge.model}: {tokens}, cost {dollars(judge.usage.dollars)}"
+    return facts
+
+
+def settings_of(run: Run) -> dict[str, str]:
+    manifest, result = run.manifest, run.result
+    weights = manifest.model.weights
+    local = weights and f"{weights.location} at {weights.revision[:12]}, through {manifest.config['backend']}"
+    facts = {
+        "Model": local or f"{manifest.model.name} at {manifest.config['api_url']}",
+        "Served as": ", ".join(result.served_models) * (not weights),
+        "Protocol": f"{result.protocol.title} ({result.protocol.digest})",
+        "Request": json.dumps(manifest.settings.as_request(), ensure_ascii=False),
+        "Oldest reused answer": f"{result.reused_oldest:%Y-%m-%d %H:%M} UTC" if result.reused_oldest else "",
+        "Run": f"{result.run_id}, scoring {result.scoring_id}",
+        "Store": result.store,
+        "Versions": ", ".join(f"{name} {version}" for name, version in manifest.versions.items()),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def command_of(run: Run) -> str:
+    """With its own store, the command asks nothing again."""
+    config, protocol = dict(run.manifest.config), run.manifest.protocol
+    if judge := run.manifest.marking.judge:
+        config |= {f"judge_{name}": judge.config[name] for name in ("model", "api_url", "max_tokens")}
+    else:
+        config = {name: value for name, value in config.items() if not name.startswith("judge_")}
+    words = ["rolleval", "run"]
+    for name in sorted(config, key=lambda name: name not in ("model", "api_url")):
+        field = RunConfig.model_fields.get(name)
+        is_default = field and config[name] == protocol.defaults.get(name, field.default)
+        if not is_default and name not in _NOT_FOR_A_RERUN:
+            words += _flag(name, config[name])
+    return shlex.join([*words, "--store", run.result.store])
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    if value is True:
+        return [flag_of(name)]
+    if name == "data":
+        return [flag_of(name), *(f"{dataset}={path}" for dataset, path in value.items())]
+    if name in ("datasets", "subsets"):
+        return [flag_of(name), *value]
+    if isinstance(value, list):
+        value = ",".join(f"{amount:.15g}" for amount in value)
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
+    return [f"{flag_of(name)}={text}"] if text.startswith("-") else [flag_of(name), text]

@@ -1,0 +1,132 @@
+"""What the templates draw and lay out, from the figures of one benchmark."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from rolleval.analysis.runs import Run
+from rolleval.analysis.standings import FINE_DIMENSIONS, MOST_GROUPS, Change, Standings
+from rolleval.benchmarks.arxivroll import TASK_NAMES
+from rolleval.benchmarks.arxivroll_names import split_subset
+from rolleval.report.figures import METRIC_TITLES as TERMINAL_TITLES
+from rolleval.report.html import charts
+from rolleval.report.html.charts import Bounds
+from rolleval.results import BenchmarkResult, GroupResult, Metric
+
+METRIC_TITLES = {**TERMINAL_TITLES, "judge_score": "judge"}
+
+_DIMENSION_TITLES = {"type": "category", "task_type": "task type"}
+_FIRST_DIMENSIONS = ("type", "year", "task_type", "instruction")
+_SIDE_BY_SIDE = ("acc", "exact_match", "judge_score")
+_MOST_DRAWN_GROUPS = 6
+
+
+class HeatMap(NamedTuple):
+    release: str
+    tasks: list[str]
+    domains: dict[str, list[str | None]]
+    """Each domain's subsets, by task."""
+
+
+class Breakdown(NamedTuple):
+    dimension: str
+    title: str
+    chart: Markup | None
+
+
+def headline(figures: BenchmarkResult, has_subsets: bool) -> Markup:
+    tasks = _tasks(figures) if has_subsets else {}
+    groups: dict[str, GroupResult] = {"all rows": figures, **(tasks if len(tasks) > 1 else {})}
+    bounds = {label: Bounds(own.chance, own.ceiling) for label, own in groups.items()}
+    return charts.intervals("Scores between chance and the ceiling", _side_by_side(figures, groups), bounds)
+
+
+def heat_maps(figures: BenchmarkResult) -> list[HeatMap]:
+    """The newest release comes first."""
+    subsets = figures.groups["subset"]
+    tasks = [task for task in TASK_NAMES if task in figures.groups["task"]]
+    maps = []
+    for release in sorted(figures.groups["release"], reverse=True):
+        domains = sorted({own[1] for name in subsets if (own := split_subset(name))[0] == release})
+        names = {domain: [f"{release}_{domain}_{task}" for task in tasks] for domain in domains}
+        cells = {domain: [name if name in subsets else None for name in own] for domain, own in names.items()}
+        maps.append(HeatMap(release, tasks, cells))
+    return maps
+
+
+def trend_over_releases(figures: BenchmarkResult) -> Markup:
+    series = {"all rows": _accs(figures.groups["release"])}
+    for task, name in TASK_NAMES.items() if len(figures.groups["task"]) > 1 else ():
+        own = {key.rpartition("_")[0]: g for key, g in figures.groups["release_task"].items() if key[-1] == task}
+        series |= {name: _accs(own)} if own else {}
+    return charts.trend("Accuracy over releases", series, figures.chance)
+
+
+def breakdowns(figures: BenchmarkResult) -> list[Breakdown]:
+    def place(dimension: str) -> int:
+        return _FIRST_DIMENSIONS.index(dimension) if dimension in _FIRST_DIMENSIONS else len(_FIRST_DIMENSIONS)
+
+    found: list[Breakdown] = []
+    for dimension in sorted(figures.groups, key=place):
+        groups, title = figures.groups[dimension], dimension_title(dimension)
+        is_drawn = 1 < len(groups) <= MOST_GROUPS and sum(bool(own.chart) for own in found) < _MOST_DRAWN_GROUPS
+        chart = charts.intervals(f"Scores by {title}", _side_by_side(figures, groups)) if is_drawn else None
+        found.append(Breakdown(dimension, title, chart))
+    return found
+
+
+def dimension_title(dimension: str) -> str:
+    return _DIMENSION_TITLES.get(dimension, dimension)
+
+
+def group_title(dimension: str, value: str) -> str:
+    return TASK_NAMES.get(value, value) if dimension == "task" else value
+
+
+def leaderboard(table: Standings, labels: Sequence[str]) -> Markup:
+    scores = {labels[own.number]: own.figures.metrics["acc"] for own in table.placings}
+    return charts.intervals("Each run's accuracy, with its interval", {"acc": scores})
+
+
+def changes_by_group(change: Change, label: str) -> Markup:
+    rows = {f"{dimension_title(d)} {group_title(d, value)}": own for (d, value), own in change.groups.items()}
+    return charts.intervals(f"{label} less the baseline", {label: {"all rows": change.overall, **rows}}, is_change=True)
+
+
+def trends(table: Standings, labels: Sequence[str], dimension: str) -> Markup | None:
+    series = {labels[own.number]: _accs(own.figures.groups.get(dimension, {})) for own in table.placings}
+    if len({step for own in series.values() for step in own}) < 2 or dimension in FINE_DIMENSIONS:
+        return None
+    return charts.trend(f"Each run's accuracy by {dimension}", series, table.placings[0].figures.chance)
+
+
+def against_cost(table: Standings, runs: Sequence[Run], labels: Sequence[str]) -> tuple[Markup | None, list[str]]:
+    """In tokens, unless two runs have a price. Also the runs that are left out."""
+    usages = {own.number: runs[own.number].result.usage for own in table.placings}
+    unit = "dollars" if sum(usage.dollars is not None for usage in usages.values()) > 1 else "tokens"
+    points, lacking = {}, []
+    for own in table.placings:
+        usage = usages[own.number]
+        cost = usage.dollars if unit == "dollars" else usage.prompt_tokens + usage.completion_tokens or None
+        if cost is not None and usage.answers and (acc := own.figures.metrics["acc"]):
+            points[labels[own.number]] = (1000 * cost / usage.answers, acc)
+        else:
+            lacking.append(labels[own.number])
+    return charts.against_cost("Accuracy against cost", unit, points) if len(points) > 1 else None, lacking
+
+
+def _tasks(figures: BenchmarkResult) -> dict[str, GroupResult]:
+    return {name: figures.groups["task"][task] for task, name in TASK_NAMES.items() if task in figures.groups["task"]}
+
+
+def _accs(groups: Mapping[str, GroupResult]) -> dict[str, Metric | None]:
+    return {value: group.metrics["acc"] for value, group in groups.items()}
+
+
+def _side_by_side(figures: BenchmarkResult, groups: Mapping[str, GroupResult]) -> charts.Series:
+    return {
+        METRIC_TITLES.get(metric, metric): {label: group.metrics[metric] for label, group in groups.items()}
+        for metric in _SIDE_BY_SIDE
+        if figures.metrics.get(metric)
+    }
