@@ -13,6 +13,7 @@ from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from prefect.utilities.urls import url_for
+from pydantic import ValidationError
 
 from rolleval.config import Options
 from rolleval.errors import InputError
@@ -33,13 +34,14 @@ _DEPLOYMENTS: dict[str, tuple[type[Options], str]] = {
 
 
 def deploy(watch: Watch, pool: Pool, pool_name: str, environment: Mapping[str, str] = {}) -> Deployed:
+    cron = _cron_of(watch)
     settings = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), "DO_NOT_TRACK": "1", **environment}
     settings[FILE_VARIABLE] = pool.watch_file or str(watch.path or "")
     try:
         with get_client(sync_client=True) as client:
             _apply_pool(client, pool, pool_name, settings)
             apply_automations(client)
-            ids = {name: _apply_deployment(client, watch, pool_name, name) for name in _DEPLOYMENTS}
+            ids = {name: _apply_deployment(client, watch, pool_name, name, cron) for name in _DEPLOYMENTS}
     except PrefectHTTPStatusError as error:
         raise InputError(f"the Prefect server refused the deployment: {excerpt(error.response.text)}") from None
     return Deployed(
@@ -47,6 +49,13 @@ def deploy(watch: Watch, pool: Pool, pool_name: str, environment: Mapping[str, s
         deployments={f"{name}/{watch.name}": url_for("deployment", obj_id=own) for name, own in ids.items()},
         schedule=watch.own.schedule and f"{watch.own.schedule.cron} ({watch.own.schedule.timezone})",
     )
+
+
+def _cron_of(watch: Watch) -> CronSchedule | None:
+    try:
+        return CronSchedule(**watch.own.schedule.model_dump()) if watch.own.schedule else None
+    except ValidationError as error:
+        raise InputError(f"{watch.path}: Prefect does not take the schedule: {error.errors()[0]['msg']}") from None
 
 
 def _apply_pool(client: SyncPrefectClient, pool: Pool, name: str, environment: dict[str, str]) -> None:
@@ -62,7 +71,9 @@ def _apply_pool(client: SyncPrefectClient, pool: Pool, name: str, environment: d
     client.update_work_pool(name, WorkPoolUpdate(**fields))
 
 
-def _apply_deployment(client: SyncPrefectClient, watch: Watch, pool_name: str, name: str) -> UUID:
+def _apply_deployment(
+    client: SyncPrefectClient, watch: Watch, pool_name: str, name: str, cron: CronSchedule | None
+) -> UUID:
     form, description = _DEPLOYMENTS[name]
     known, is_roll = None, name == "roll"
     with suppress(ObjectNotFound):
@@ -76,8 +87,8 @@ def _apply_deployment(client: SyncPrefectClient, watch: Watch, pool_name: str, n
         work_pool_name=pool_name,
         tags=[TAG],
         paused=bool(known and known.paused),
-        schedules=_schedules(watch, known, is_roll),
-        parameters=forms.defaults_of(form, watch),
+        schedules=_schedules(cron if is_roll else None, known),
+        parameters=forms.parameters_of(form, watch),
         parameter_openapi_schema=forms.schema_of(form, watch),
         enforce_parameter_schema=True,
         # The next tick does whatever a skipped one would have.
@@ -88,7 +99,7 @@ def _apply_deployment(client: SyncPrefectClient, watch: Watch, pool_name: str, n
     )
 
 
-def _schedules(watch: Watch, known: DeploymentResponse | None, is_roll: bool) -> list[DeploymentScheduleCreate]:
+def _schedules(cron: CronSchedule | None, known: DeploymentResponse | None) -> list[DeploymentScheduleCreate]:
     """Those that were added in the UI are kept."""
     earlier = known.schedules if known else []
     kept = [
@@ -96,8 +107,7 @@ def _schedules(watch: Watch, known: DeploymentResponse | None, is_roll: bool) ->
         for own in earlier
         if own.slug != _SCHEDULE_SLUG and own.schedule
     ]
-    if not (is_roll and watch.own.schedule):
+    if not cron:
         return kept
     is_active = all(own.active for own in earlier if own.slug == _SCHEDULE_SLUG)
-    cron = CronSchedule(**watch.own.schedule.model_dump())
     return [DeploymentScheduleCreate(schedule=cron, active=is_active, slug=_SCHEDULE_SLUG), *kept]

@@ -76,7 +76,9 @@ def _take_turn(roll: Roll, turn: Turn, has_page: bool) -> None:
         with roll.work.on(store, manifest, attempt):
             turn.result = evaluated(RunContext(store, manifest, attempt, has_page=has_page))
         if not turn.result.complete and not roll.work.stop.is_set:
-            turn.failure = str(IncompleteRunError(turn.result, advice="The next roll goes on with it."))
+            turn.failure = str(
+                IncompleteRunError(turn.result, advice="The next roll tries again, within the file's limits.")
+            )
     except RollevalError as error:
         turn.failure = str(error)
     except Exception as error:  # a fault of ours must not stop the other models either

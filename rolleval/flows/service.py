@@ -9,11 +9,15 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from uuid import UUID
 
 import psutil
+from prefect import get_client
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.states import AwaitingRetry
 
 from rolleval.errors import InputError, RollevalError
+from rolleval.flows.automations import SERVICE_STOPPED
 from rolleval.flows.prefect_api import bypassing_proxy, check_reachable
 from rolleval.processes.server import HOST, ChildServer, environment_without_keys
 from rolleval.processes.service import announced, lets_us_in
@@ -82,24 +86,36 @@ def worker(pool_name: str) -> Iterator[ChildServer]:
     secrets = {"PREFECT_API_AUTH_STRING": api.auth_string, "PREFECT_API_KEY": api.key}
     environment = {"PREFECT_WORKER_QUERY_SECONDS": str(_POLL_SECONDS), **os.environ, "PREFECT_API_URL": api.url or ""}
     environment |= {name: secret.get_secret_value() for name, secret in secrets.items() if secret}
-    with ChildServer() as child:
+    interrupted: list[UUID] = []
+    with ExitStack() as stack:
+        # Only once the worker has gone, or it would start them again.
+        stack.callback(_schedule_again, interrupted)
+        child = stack.enter_context(ChildServer())
         child.start([sys.executable, "-m", "prefect", "worker", "start", "--pool", pool_name], environment)
-        try:
-            yield child
-        finally:
-            _let_flow_runs_save(child)
+        stack.callback(lambda: interrupted.extend(_let_flow_runs_save(child)))
+        yield child
 
 
-def _let_flow_runs_save(worker: ChildServer) -> None:
+def _let_flow_runs_save(worker: ChildServer) -> list[UUID]:
     """A worker that is stopped kills its flow runs outright."""
-    flow_runs = []
+    flow_runs = {}
     with suppress(psutil.Error):
         for process in psutil.Process(worker.pid).children(recursive=True):
             with suppress(psutil.Error):
                 if process.cmdline()[1:] == _FLOW_RUN:
+                    flow_runs[process] = UUID(process.environ()["PREFECT__FLOW_RUN_ID"])
                     process.terminate()
-                    flow_runs.append(process)
     psutil.wait_procs(flow_runs, _SAVING_SECONDS)
+    return list(flow_runs.values())
+
+
+def _schedule_again(flow_runs: list[UUID]) -> None:
+    # If the server has gone, their silence resumes them later.
+    with suppress(Exception), get_client(sync_client=True) as client:
+        for own in flow_runs:
+            state = client.read_flow_run(own).state
+            if state and (state.is_crashed() or state.is_running() or state.is_pending()):
+                client.set_flow_run_state(own, AwaitingRetry(message=SERVICE_STOPPED), force=True)
 
 
 def _server_environment(origin: str) -> dict[str, str]:

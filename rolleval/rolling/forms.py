@@ -46,7 +46,6 @@ class EvaluateForm(Options):
     shots: int | None = _field("Shots", "Solved examples before each row of the MERA sets.", ge=0, le=1000)
     repeats: int | None = _field("Repeats", "Answers to sample for each row.", ge=1, le=1000)
     rotate: bool = _field("Rotate the options", "Ask each row under every rotation, to cancel letter bias.", False)
-    fresh: bool = _field("Ask anew", "Pay for every row again, because the model behind the name has changed.", False)
     other_model: str | None = _field(
         "Another model: name",
         f"With {ANOTHER_MODEL}: the API's name for it, or without a URL its name on Hugging Face.",
@@ -105,6 +104,11 @@ def schema_of(form: type[Options], watch: Watch) -> dict[str, Any]:
             ),
         ]
     return {**schema, "title": "Parameters"}
+
+
+def parameters_of(form: type[Options], watch: Watch) -> dict[str, Any]:
+    """A deployment's own. The server checks these too, and would miss the name of another model."""
+    return {name: value for name, value in defaults_of(form, watch).items() if value != ANOTHER_MODEL}
 
 
 def defaults_of(form: type[Options], watch: Watch) -> dict[str, Any]:

@@ -23,11 +23,12 @@ def updated(watch: Watch, earlier: Leaderboard | None, agenda: Agenda) -> Leader
     known |= {turn.model.name: entry for turn in agenda.turns if (entry := _entry(turn, known.get(turn.model.name)))}
     entries = [known[model.name] for model in watch.models if model.name in known]
     finished = earlier.finished if earlier else {}
-    if len(agenda.turns) == len(watch.models) and all(turn.is_done for turn in agenda.turns):
-        finished = _revisions([turn.manifest for turn in agenda.turns if turn.manifest])
-    if (entries, finished) == ((earlier.entries, earlier.finished) if earlier else ([], {})):
-        return earlier
-    return Leaderboard(watch=watch.name, updated_at=datetime.now(UTC), entries=entries, finished=finished)
+    if len(agenda.turns) == len(watch.models) and all(turn.is_done or turn.failure for turn in agenda.turns):
+        finished = finished | _revisions([turn.manifest for turn in agenda.turns if turn.manifest and turn.is_done])
+    now = datetime.now(UTC)
+    board = Leaderboard(watch=watch.name, updated_at=now, entries=entries, finished=finished, failures=agenda.failures)
+    before = earlier or Leaderboard(watch=watch.name, updated_at=now, entries=[])
+    return earlier if board == before.model_copy(update={"updated_at": now}) else board
 
 
 def save_pages(store: Store, board: Leaderboard) -> None:

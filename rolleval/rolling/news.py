@@ -22,7 +22,7 @@ from rolleval.text import counted
 
 def news_of(agenda: Agenda, earlier: Leaderboard | None, board: Leaderboard | None) -> list[Notice]:
     news = []
-    if agenda.failures:
+    if set(agenda.failures) - set(earlier.failures if earlier else ()):
         subject = f"The roll had {counted(len(agenda.failures), 'failure')}"
         news.append(Notice(event="failure", subject=subject, text="\n".join(agenda.failures)))
     if not board:
@@ -42,17 +42,19 @@ def _finished_snapshots(known: dict[str, list[str]], board: Leaderboard) -> Iter
     for name, revisions in board.finished.items():
         if not (new := set(revisions) - set(known.get(name, ()))):
             continue
-        scores = [(entry.name, entry.benchmarks[name]) for entry in board.entries if name in entry.benchmarks]
+        scores = [
+            (own.name, own.benchmarks[name]) for own in board.entries if name in own.benchmarks and not own.is_behind
+        ]
         if not benchmark_named(name).has_subsets:
             lines = [f"{model}: {percent(score.acc)}" for model, score in scores]
-            yield Notice(event="snapshot", subject=f"Every model is evaluated on {name}", text="\n".join(lines))
+            yield Notice(event="snapshot", subject=f"New scores on {name}", text="\n".join(lines))
             continue
         so_far, added = (Counter(split_subset(r.partition("@")[0])[0] for r in some) for some in (revisions, new))
         lines = []
         for release in sorted(added):
             lines.append(f"{release}: {counted(so_far[release], 'subset')} so far, {added[release]} new or changed.")
             lines += [f"  {model}: {percent(s.releases[release])}" for model, s in scores if release in s.releases]
-        subject = f"Every model is evaluated on {name} {', '.join(sorted(added))}"
+        subject = f"New scores on {name} {', '.join(sorted(added))}"
         yield Notice(event="snapshot", subject=subject, text="\n".join(lines))
 
 

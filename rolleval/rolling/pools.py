@@ -1,10 +1,11 @@
 """Work pool definitions: the two in `deployments/`, or a user's own."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import orjson
 import yaml
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from rolleval.benchmarks.sources.documents import read_text
 from rolleval.config import Options, validated
@@ -15,13 +16,21 @@ _FOLDER = Path(__file__).parents[1] / "deployments"
 _BUILT_IN = {"process": "process-pool.yaml", "kubernetes": "kubernetes-gpu-pool.yaml"}
 
 
+def _json_only(configuration: dict[str, Any]) -> dict[str, Any]:
+    try:
+        orjson.dumps(configuration)
+    except TypeError as error:
+        raise ValueError(f"must hold only what JSON can: {error}") from None
+    return configuration
+
+
 class Pool(Options):
     type: str
     description: str = ""
     concurrency_limit: int | None = Field(default=None, ge=1, le=10_000)
     watch_file: str | None = None
     """Where its flow runs find the watch file, if not where it is now."""
-    job_configuration: dict[str, Any] = {}
+    job_configuration: Annotated[dict[str, Any], AfterValidator(_json_only)] = {}
 
     def with_image(self, image: str) -> "Pool":
         pool = self.model_copy(deep=True)

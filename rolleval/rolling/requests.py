@@ -18,8 +18,16 @@ from rolleval.store.manifest import Judge
 
 _SETTINGS = {"datasets", "subsets", "limit", "precision", "temperature", "max_tokens", "split", "shots", "repeats"}
 _WHAT_A_SERVER_RUNS = ("server_command", "server_args", "trust_remote_code")
-_SWITCHES = ("rotate", "fresh")
-_OF_A_LISTED_MODEL = ("model", "api_url", "api_key", "model_id", "server_args", "trust_remote_code", "refresh")
+_OF_A_LISTED_MODEL = (
+    "model",
+    "api_url",
+    "api_key",
+    "model_id",
+    "price",
+    "extra_body",
+    "server_args",
+    "trust_remote_code",
+)
 _PLACES = {name: f"the field “{field.title}”" for name, field in EvaluateForm.model_fields.items()}
 
 
@@ -31,7 +39,7 @@ def model_for(form: EvaluateForm, watch: Watch) -> WatchedModel:
     else:
         model = _listed(watch, form.model)
     changes = form.model_dump(include=_SETTINGS, exclude_none=True)
-    changes |= {name: True for name in _SWITCHES if getattr(form, name)}
+    changes |= {"rotate": True} if form.rotate else {}
     changes |= {} if form.protocol == forms.AS_LISTED else {"protocol": form.protocol}
     changes["max_cost"] = _lower(form.max_cost, model.config.max_cost)
     values = model.config.model_dump(exclude_unset=True) | {"ray": model.config.ray} | changes

@@ -51,12 +51,10 @@ class Roll:
 
     @property
     def has_nothing_to_do(self) -> bool:
-        is_due = any(turn.was_due for turn in self.agenda.turns)
-        has_news = self.agenda.failures and self.watch.own.notify
-        return not is_due and not has_news and self.board is self.earlier
+        return not any(turn.was_due for turn in self.agenda.turns) and self.board is self.earlier
 
     def result(self, news: Sequence[Notice] = ()) -> RollResult:
-        has_board = self.board is not None
+        has_board = (board := self.board) and board.entries
         return RollResult(
             watch=self.watch.name,
             store=self.store.uri,

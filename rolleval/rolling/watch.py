@@ -81,6 +81,8 @@ def read_watch(path: Path) -> Watch:
     names = [model.name for model in models]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"{path} lists {twice} twice: give one of them a name of its own")
+    if odd := next((name for name in names if name.startswith("(")), None):
+        raise InputError(f"{path}: the name {odd} must not start with a bracket, as the forms' own choices do")
     return Watch(path, own, shared, models)
 
 

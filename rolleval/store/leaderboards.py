@@ -41,7 +41,9 @@ class Leaderboard(Record):
     updated_at: datetime
     entries: list[Entry]
     finished: dict[str, list[str]] = {}
-    """By benchmark: each `subset@revision` that every model has been evaluated on."""
+    """By benchmark: each `subset@revision` on which every model has had its turn."""
+    failures: list[str] = []
+    """Of the last roll, so that the next does not announce them again."""
 
 
 def leaderboard_path(watch: str, ending: str) -> str:

@@ -80,6 +80,33 @@ def test_deploying_twice_changes_nothing_and_keeps_a_pause(desk, prefect):
         assert all(field["title"] and field["description"] and field["type"] for field in fields)
 
 
+def test_without_a_file_the_form_takes_any_keyless_endpoint(desk, endpoint, store, monkeypatch):
+    from rolleval.flows.deploying import deploy
+    from rolleval.rolling.pools import read_pool
+    from rolleval.rolling.watch import without_a_file
+
+    monkeypatch.setenv("ROLLEVAL_STORE", str(store))
+    deploy(without_a_file(), read_pool("process"), "rolleval-local")
+    desk.name = "local"
+    assert (desk.run(other_model="x", api_url=endpoint.url)["type"], endpoint.requests) == ("COMPLETED", 30)
+    assert "no watch file" in desk.run("roll")["message"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "pool", "message"),
+    [
+        ("0 0 LW * *", "type: process", "Prefect does not take the schedule"),
+        ("@daily", "type: process\njob_configuration: {a: !!binary /w==}", "must hold only what JSON can"),
+        ("@daily", "- process", "must be a YAML mapping"),
+        ("@daily", "type: [", "is not valid YAML"),
+    ],
+)
+def test_deploy_refuses_what_prefect_would(cli, prefect, watch, tmp_path, schedule, pool, message):
+    (tmp_path / "pool.yaml").write_text(pool)
+    done = cli("deploy", watch(schedule=schedule), "--pool", "pool.yaml")
+    assert (done.returncode, message in done.stderr) == (2, True)
+
+
 def test_the_server_refuses_bad_values_and_job_variables(desk, endpoint):
     desk.deploy({"model": "m", "api_key": {"env": "TEAM_KEY"}})
     assert desk.submit(limit=5, **ANOTHER, api_url=endpoint.url, secret="env:TEAM_KEY").status_code == 201
@@ -117,7 +144,7 @@ def test_no_key_goes_to_a_url_from_the_form(desk, cli, endpoint, monkeypatch, st
         assert desk.run(api_url=foreign.url, **ANOTHER)["type"] == "FAILED"
         seen = keys_seen_by(foreign)
         assert cli("resume", "latest", "--store", store).returncode == 0
-        assert desk.run(api_url=foreign.url, **ANOTHER, fresh=True)["type"] == "COMPLETED"
+        assert desk.run(api_url=foreign.url, **ANOTHER, max_tokens=7)["type"] == "COMPLETED"
     assert seen
     assert KEY not in str(seen)
 
@@ -138,7 +165,7 @@ def test_a_run_has_its_page_and_retry_resumes_it(desk, endpoint, prefect, store,
     Secret(value=KEY).save("team-key", overwrite=True)
     desk.deploy({"model": "<b>m</b>", "api_key": {"block": "team-key"}}, max_retries=0, notify={"webhook": webhook.url})
     endpoint.behaviour = lambda call: error(500, "Down.") if "s 1]" in call.prompt else None
-    flow_run = desk.submit(limit=5, fresh=True).json()["id"]
+    flow_run = desk.submit(limit=5).json()["id"]
     assert desk.work(flow_run)["type"] == "FAILED"
     assert [(notice["event"], flow_run in notice["url"]) for notice in webhook.received] == [("failure", True)]
     seen = keys_seen_by(endpoint)

@@ -83,12 +83,12 @@ def test_one_failure_stops_no_other_and_the_next_roll_goes_on(roll, watch, endpo
     path = watch(*models, max_retries=0, notify={"webhook": webhook.url})
     first = roll(path, status=1)
     assert outcomes(first) == {"flaky": ("failed", 60), "keyless": ("failed", 0), "sound": ("evaluated", 60)}
-    assert prefect_records(prefect, "flow_runs", flow_runs={"name": {"like_": "roll team"}}, sort="START_TIME_DESC")[0][
-        "state_type"
-    ] == ("FAILED")
-    assert [(notice["event"], "LATE_KEY is not set" in notice["text"]) for notice in webhook.received] == [
-        ("failure", True)
-    ]
+    latest, *_ = prefect_records(
+        prefect, "flow_runs", flow_runs={"name": {"like_": "roll team"}}, sort="START_TIME_DESC"
+    )
+    assert latest["state_type"] == "FAILED"
+    assert outcomes(roll(path, status=1))["flaky"] == ("failed", 1)
+    assert "LATE_KEY is not set" in webhook.received[0]["text"]
     endpoint.behaviour = None
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LATE_KEY", KEY)

@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 import signal
+import sqlite3
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -132,19 +133,22 @@ def test_serve_is_the_whole_service_and_run_uses_it(watch, flags, endpoint, tmp_
         assert httpx.get(f"{api.base_url}flow_runs/{flow_run}").status_code == 401
         assert "access-control-allow-origin" not in api.get("/health", headers={"Origin": "http://other.test"}).headers
 
-        watch("added", concurrency=1)
+        watch("added", concurrency=4)
         wait_until(lambda: api.get("/deployments/name/evaluate/team").json()["parameters"]["model"] == "added", every=1)
-        endpoint.delay = 0.5
+        endpoint.delay = 1.5
         roll = api.get("/deployments/name/roll/team").json()["id"]
         started = prefect_call("POST", f"{api.base_url}deployments/{roll}/create_flow_run", {}, auth=api.auth)
         assert started.status_code == 201
-        wait_until(lambda: endpoint.requests > 62)
+        wait_until(lambda: endpoint.requests > 70)
         children = psutil.Process(service.pid).children(recursive=True)
     finally:
         service.send_signal(signal.SIGINT)
         done = finish(service)
     assert done.returncode == 0
     wait_until(lambda: all(map(is_gone, children)), 30)
+    with closing(sqlite3.connect(tmp_path / "prefect" / "prefect.db")) as history:
+        state = history.execute("SELECT state_name FROM flow_run WHERE id = ?", [started.json()["id"]]).fetchone()
+    assert state == ("AwaitingRetry",)
     assert json.loads(finish(start("verify", "--store", store, "--json")).stdout)["answers"] == endpoint.requests < 120
 
 

@@ -28,13 +28,14 @@ _COLOURS = {
 _MARKERS = "osD^vPX*"
 _WIDTH = 380
 _ROW = 22
-_CHAR = 6.7
-_LEGEND_ROW = 17
+_CHAR = 7.2
+_LEGEND_ROW = 19
 _STYLE: dict[str, Any] = {
     **{name: value for name, value in dict.items(matplotlib.rcParamsDefault) if name != "backend"},
     "svg.fonttype": "none",
     "text.parse_math": False,
-    "font.size": 11.5,
+    "font.size": 12.5,
+    "ytick.major.pad": 7,
     "text.color": _COLOURS["ink"],
     "axes.edgecolor": _COLOURS["line"],
     "axes.labelcolor": _COLOURS["muted"],
@@ -74,7 +75,7 @@ def intervals(title: str, series: Series, bounds: Mapping[str, Bounds] = {}, *, 
                     "markeredgewidth": 1.4,
                 }
                 axes.plot(*zip(*marks, strict=True), marker, fillstyle="none", label=side, clip_on=False, **style)
-        axes.set_yticks(range(len(labels)), [excerpt(label, 24) for label in labels])
+        axes.set_yticks(range(len(labels)), [excerpt(label, 22) for label in labels])
         axes.set_ylim(len(labels) - 0.5, -0.5)
         axes.grid(axis="x")
         axes.xaxis.set_major_locator(_ticks(5))
@@ -89,7 +90,7 @@ def intervals(title: str, series: Series, bounds: Mapping[str, Bounds] = {}, *, 
 
     legend = [*series] * (len(series) > 1) + ["chance", "ceiling"] * bool(bounds)
     height = len(labels) * max(_ROW, 11 * len(series) + 6)
-    return _svg(title, draw, height, _CHAR * min(25, max(map(len, labels))) + 14, legend)
+    return _svg(title, draw, height, _CHAR * min(23, max(map(len, labels))) + 14, legend)
 
 
 def trend(title: str, series: Series, chance: float | None = None, divide: float | None = None) -> Markup:
@@ -111,7 +112,7 @@ def trend(title: str, series: Series, chance: float | None = None, divide: float
         _percent_axis(axes, "acc, percent")
 
     legend = [*series] * (len(series) > 1) + ["chance"] * (chance is not None) + ["cutoff"] * (divide is not None)
-    return _svg(title, draw, 170, 52, legend)
+    return _svg(title, draw, 170, 58, legend)
 
 
 def letters(title: str, counts: Mapping[str, LetterResult]) -> Markup:
@@ -126,7 +127,7 @@ def letters(title: str, counts: Mapping[str, LetterResult]) -> Markup:
         axes.set_xticks(range(len(counts)), list(counts))
         _percent_axis(axes, "percent of answers")
 
-    return _svg(title, draw, 130, 52, ["chosen", "keyed"])
+    return _svg(title, draw, 130, 58, ["chosen", "keyed"])
 
 
 def against_cost(title: str, unit: str, points: Mapping[str, tuple[float, Estimate]]) -> Markup:
@@ -149,7 +150,7 @@ def against_cost(title: str, unit: str, points: Mapping[str, tuple[float, Estima
         axes.set_xlabel(f"{unit} for 1,000 answers")
         _percent_axis(axes, "acc, percent")
 
-    return _svg(title, draw, 170, 52, list(points))
+    return _svg(title, draw, 170, 58, list(points))
 
 
 def heat(share: float) -> Markup:
@@ -185,9 +186,9 @@ def _percent_axis(axes: Axes, label: str) -> None:
 
 def _svg(title: str, draw: Callable[[Axes], None], height: float, left: float, legend: Sequence[str]) -> Markup:
     """The margins are reckoned here, since Matplotlib's own layout would take most of the time."""
-    names = [excerpt(name, 48) for name in legend]
+    names = [excerpt(name, 44) for name in legend]
     columns = max(1, int(_WIDTH // (_CHAR * max(map(len, names), default=0) + 30)))
-    top, bottom = 8 + _LEGEND_ROW * -(-len(names) // columns) + 6 * bool(names), 38
+    top, bottom = 8 + _LEGEND_ROW * -(-len(names) // columns) + 6 * bool(names), 40
     whole, text = top + height + bottom, io.StringIO()
     style = {**_STYLE, "svg.hashsalt": str(next(_NUMBERS))}
     with _LOCK, matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
