@@ -22,7 +22,9 @@ MOST_MB = 8
 OPEN_SECONDS = 2
 FILTER_SECONDS = 1
 
-_READY = "#rows[aria-busy=false]"
+_UNTIL_READY = """async () => {
+    while (document.getElementById("rows").ariaBusy !== "false") await new Promise((go) => setTimeout(go, 5));
+}"""
 _FILTERS = (
     *(("outcome", "wrong"), ("subset", f"{DATASET}/2025a_cs_p"), ("status", "answered"), ("subset", "")),
     *(("outcome", ""), ("search", "no such words"), ("search", "e"), ("search", "2026a_stat_p 33"), ("search", "")),
@@ -68,7 +70,7 @@ def _seconds_to_open(browser: Browser, address: str) -> float:
 def _timed(page: Page, act: Callable[[], object]) -> float:
     began = time.monotonic()
     act()
-    page.wait_for_function(f"document.querySelector('{_READY}') !== null", timeout=300_000)
+    page.evaluate(_UNTIL_READY)
     return time.monotonic() - began
 
 

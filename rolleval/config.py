@@ -4,8 +4,12 @@ import json
 import math
 import os
 import re
+from calendar import monthrange
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
+from functools import partial
 from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import parse_qsl, urlsplit, urlunsplit
 
@@ -126,10 +130,22 @@ def _price(value: Any) -> Any:
     return pair
 
 
+def _day(value: Any, *, is_last: bool) -> date:
+    """A month stands for its first or its last day."""
+    match = re.fullmatch(r"(\d{4})-(\d\d)(?:-(\d\d))?", str(value).strip(), re.ASCII)
+    with suppress(ValueError):
+        if match:
+            year, month = int(match[1]), int(match[2])
+            return date(year, month, int(match[3] or (monthrange(year, month)[1] if is_last else 1)))
+    raise ValueError("must be a day such as 2026-11-30, or a month such as 2026-11")
+
+
+FirstDay = Annotated[date, BeforeValidator(partial(_day, is_last=False))]
+LastDay = Annotated[date, BeforeValidator(partial(_day, is_last=True))]
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Location = Annotated[str, StringConstraints(min_length=1), BeforeValidator(_path_as_text)]
-_Names = Annotated[list[str], BeforeValidator(_split_names)]
-_Count = Annotated[int, BeforeValidator(_not_boolean)]
+Names = Annotated[list[str], BeforeValidator(_split_names)]
+Count = Annotated[int, BeforeValidator(_not_boolean)]
 _Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
 _Positive = Annotated[_Number, Field(gt=0)]
 
@@ -143,8 +159,8 @@ class Options(BaseModel):
 class DataConfig(Options):
     """Which rows, from where, and the store that keeps them."""
 
-    datasets: _Names = Field(min_length=1)
-    subsets: _Names = []
+    datasets: Names = Field(min_length=1)
+    subsets: Names = []
     data: dict[str, _Location] = {}
     hub: Hub = "huggingface"
     split: Split = "test"
@@ -168,9 +184,9 @@ class RunConfig(DataConfig):
     api_url: Annotated[_Text, AfterValidator(_base_url)] | None = None
     api_key: SecretStr | None = Field(default=None, exclude=True)
     limit: int | float | None = None
-    concurrency: Annotated[_Count, Field(ge=1, le=4096)] | None = None
+    concurrency: Annotated[Count, Field(ge=1, le=4096)] | None = None
     temperature: _Number = Field(default=0.0, ge=0)
-    max_tokens: _Count = Field(default=DEFAULT_MAX_TOKENS, ge=1, le=10_000_000)
+    max_tokens: Count = Field(default=DEFAULT_MAX_TOKENS, ge=1, le=10_000_000)
     extra_body: dict[str, Any] = {}
     model_id: _Text | None = None
     fresh: bool = False
@@ -178,32 +194,33 @@ class RunConfig(DataConfig):
     constrain: bool = False
     backend: Backend = "auto"
     dtype: Dtype = "auto"
-    tensor_parallel: _Count = Field(default=1, ge=1, le=1024)
+    tensor_parallel: Count = Field(default=1, ge=1, le=1024)
     server_command: _Text | None = None
     server_args: _Text | None = None
     trust_remote_code: bool = False
     timeout: _Positive | None = None
-    max_retries: _Count = Field(default=10, ge=0, le=1000)
+    max_retries: Count = Field(default=10, ge=0, le=1000)
     rpm: _Positive | None = None
     tpm: _Positive | None = None
     precision: _Number | None = None
-    seed: _Count = Field(default=0, ge=0, lt=2**63)
+    seed: Count = Field(default=0, ge=0, lt=2**63)
     price: Annotated[tuple[float, float], BeforeValidator(_price)] | None = None
     max_cost: Annotated[_Number, Field(ge=0)] | None = None
     batch: bool = False
     protocol: _Location = "standard"
     system_prompt: Annotated[str, StringConstraints(min_length=1)] | None = None
-    shots: _Count = Field(default=0, ge=0, le=1000)
+    shots: Count = Field(default=0, ge=0, le=1000)
     rotate: bool = False
-    repeats: _Count = Field(default=1, ge=1, le=1000)
+    repeats: Count = Field(default=1, ge=1, le=1000)
     judge_model: Annotated[_Text, BeforeValidator(_path_as_text)] | None = None
     judge_api_url: Annotated[_Text, AfterValidator(_base_url)] | None = None
     judge_api_key: SecretStr | None = Field(default=None, exclude=True)
     judge_prompt: _Location | None = None
     judge_scale: Annotated[tuple[float, ...], BeforeValidator(_scale)] | None = None
-    judge_max_tokens: _Count = Field(default=4096, ge=1, le=10_000_000)
+    judge_max_tokens: Count = Field(default=4096, ge=1, le=10_000_000)
     judge_price: Annotated[tuple[float, float], BeforeValidator(_price)] | None = Field(default=None, exclude=True)
     mlflow: bool = False
+    cutoff: LastDay | None = None
 
     # These two belong to one attempt, so a manifest does not keep them.
     part: Annotated[_Text, AfterValidator(_part)] | None = Field(default=None, exclude=True)

@@ -1,6 +1,6 @@
 """The result of a run: what Python returns, `--json` prints and `metrics.json` holds."""
 
-from datetime import datetime
+from datetime import date, datetime
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -79,9 +79,18 @@ class Verdicts(Record):
     """The ids of the first few rows of those two kinds."""
 
 
+class CutoffGap(Metric):
+    """The `acc` on papers up to a model's cutoff, less that on later ones. It lies between -1 and 1."""
+
+    cutoff: date
+
+
 class BenchmarkResult(GroupResult):
     title: str
     sample: Sample | None = None
+    papers: int | None = None
+    """Set for a home-built snapshot, whose intervals are clustered by paper."""
+    cutoff_gap: CutoffGap | None = None
     letters: dict[str, LetterResult] = {}
     position_bias: float | None = None
     """The share of answers that would have to move for the letters to be chosen as often as they are keyed."""

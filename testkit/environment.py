@@ -24,6 +24,8 @@ QUIET = {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
     "HF_ENDPOINT": "http://127.0.0.1:9",
     "MODELSCOPE_ENDPOINT": "http://127.0.0.1:9",
+    "ROLLEVAL_ARXIV_OAI_URL": "http://127.0.0.1:9",
+    "ROLLEVAL_ARXIV_HTML_URL": "http://127.0.0.1:9",
 }
 
 VLLM_ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}

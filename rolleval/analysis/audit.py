@@ -7,7 +7,8 @@ from rolleval.analysis.bias import Choice, Replies, bias_in, choice_of
 from rolleval.analysis.faults import Count, Faults, added_up, count_faults
 from rolleval.benchmarks.base import Benchmark, Row
 from rolleval.benchmarks.catalog import benchmark_named
-from rolleval.benchmarks.sources.resolve import PinnedBenchmark, resolve
+from rolleval.benchmarks.sources.resolve import resolve
+from rolleval.benchmarks.sources.source import PinnedBenchmark
 from rolleval.config import DataConfig
 from rolleval.pipeline.prepare import check_definitions
 from rolleval.pipeline.questions import Questions, rows_under

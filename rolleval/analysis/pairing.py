@@ -11,6 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rolleval.analysis.runs import Run
+from rolleval.benchmarks.base import PAPER
+from rolleval.benchmarks.catalog import HOME_BUILT
 from rolleval.errors import InputError
 from rolleval.results import Record
 from rolleval.scoring.paired import Cluster, difference, mcnemar
@@ -141,7 +143,7 @@ def scores_of(run: Run, metric: str) -> dict[str, Scores]:
         if len(scored := table.filter(table[metric].is_valid())):
             slots = slots_of(scored["subset"][0].as_py(), scored["place"])
             tables[scored["benchmark"][0].as_py()].append(scored.drop("benchmark").append_column("slot", [slots]))
-    return {name: _scores(pa.concat_tables(own), metric) for name, own in tables.items()}
+    return {name: _scores(name, pa.concat_tables(own), metric) for name, own in tables.items()}
 
 
 def pairs_of(baseline: Mapping[str, Scores], candidate: Mapping[str, Scores]) -> dict[str, Pairs]:
@@ -154,17 +156,20 @@ def pairs_of(baseline: Mapping[str, Scores], candidate: Mapping[str, Scores]) ->
     return found
 
 
-def _scores(samples: pa.Table, metric: str) -> Scores:
+def _scores(benchmark: str, samples: pa.Table, metric: str) -> Scores:
     _, firsts, row_of_sample = np.unique(samples["slot"].to_numpy(), return_index=True, return_inverse=True)
     means = np.bincount(row_of_sample, samples[metric].to_numpy()) / np.bincount(row_of_sample)
     order = firsts.argsort()
     rows = samples.take(firsts[order])
     groups = rows["groups"].combine_chunks().dictionary_encode()
+    groupings, clusters = [orjson.loads(own) for own in groups.dictionary.to_pylist()], rows["key"].combine_chunks()
+    if benchmark == HOME_BUILT:
+        clusters = pa.array([own[PAPER] for own in groupings]).take(groups.indices)
     return Scores(
         rows=rows.select(_KEPT),
         score=means[order],
         slot=rows["slot"].to_numpy(),
-        cluster=rows["key"].combine_chunks().dictionary_encode().indices.to_numpy(),
+        cluster=clusters.dictionary_encode().indices.to_numpy(),
         grouping=groups.indices.to_numpy(),
-        groupings=[orjson.loads(own) for own in groups.dictionary.to_pylist()],
+        groupings=groupings,
     )

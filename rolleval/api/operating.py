@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from rolleval.api.local_flows import with_prefect
 from rolleval.errors import InputError, RollevalError
-from rolleval.flows.temporary_server import TemporaryServer
 from rolleval.pipeline.attempt import Progress
 from rolleval.pipeline.work import Work
 from rolleval.processes.garbage import rare_garbage_collection
@@ -26,21 +26,15 @@ _TICK_SECONDS = 1
 def roll(watch: Watch, names: Sequence[str], show: Callable[[Progress], None]) -> RollResult:
     own = Roll(watch, names, Work())
 
-    def in_a_flow() -> RollResult:
-        with TemporaryServer() as server:
-            server.start_if_likely_needed()
-            # Prefect takes seconds to import, which a roll with nothing to do must not pay.
-            from rolleval.flows.prefect_api import prefect_api
+    def in_a_flow(has_page: bool) -> RollResult:
+        from rolleval.flows.roll import roll_here
 
-            with prefect_api(server):
-                from rolleval.flows.roll import roll_here
-
-                if server.is_started:
-                    server.wait_until_ready(own.work.stop)
-                return own.result() if own.work.stop.is_set else roll_here(own, has_page=not server.is_started)
+        return roll_here(own, has_page=has_page)
 
     with own.alone() as skipped, rare_garbage_collection():
-        return skipped or (own.result() if own.has_nothing_to_do else own.work.carried_out(in_a_flow, show))
+        if skipped or own.has_nothing_to_do:
+            return skipped or own.result()
+        return own.work.carried_out(lambda: with_prefect(in_a_flow, own.work.stop), show)
 
 
 def deploy(watch: Watch, pool: Pool, pool_name: str | None) -> Deployed:

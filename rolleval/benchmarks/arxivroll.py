@@ -14,10 +14,12 @@ from rolleval.benchmarks.arxivroll_repairs import (
     with_distinct_passages,
     with_sound_orders,
 )
-from rolleval.benchmarks.base import Benchmark, BrokenRowError, RawRow, Row
-from rolleval.benchmarks.fields import fold, quoted, required_text, scalar_text
+from rolleval.benchmarks.base import DATE, PAPER, Benchmark, BrokenRowError, RawRow, Row
+from rolleval.benchmarks.fields import fold, quoted, required_day, required_text, scalar_text
 
 LETTERS = "ABCD"
+GENERATOR = "rolleval/"
+"""How the field `generator` of a home-built row begins."""
 TASK_NAMES = {"s": "sequencing", "c": "cloze", "p": "prediction"}
 
 _PASSAGE_FIELDS = {"s": ("shuffled_text",), "c": ("text_with_holes", "text_candidates"), "p": ("context",)}
@@ -53,7 +55,7 @@ class ArxivRoll(Benchmark):
         return names.OWNER
 
     def huggingface_repos(self, listed: Sequence[str] | None) -> dict[str, str]:
-        return names.repos_by_subset(listed, compact=self.compact)
+        return {} if self.is_home_built else names.repos_by_subset(listed, compact=self.compact)
 
     def subset_of(self, path: PurePosixPath, split: str) -> str | None:
         return names.subset_in_path(path, compact=self.compact)
@@ -67,7 +69,10 @@ class ArxivRoll(Benchmark):
         if subset[-1] != "p":
             inputs |= {letter: _tidy_order(inputs[letter]) for letter in LETTERS}
         is_sound = scalar_text(raw.get(SOUND_KEYS), SOUND_KEYS).strip().lower() in ("true", "1", "yes")
-        return Row(position, None, inputs, LETTERS, target, {SOUND_KEYS: "true"} if is_sound else {})
+        meta = {SOUND_KEYS: "true"} if is_sound else {}
+        if self.is_home_built or str(raw.get("generator")).startswith(GENERATOR):
+            meta |= {PAPER: required_text(raw, PAPER).strip(), DATE: str(required_day(raw, DATE))}
+        return Row(position, None, inputs, LETTERS, target, meta)
 
     def prompt(self, subset: str, row: Row) -> str:
         return _PROMPTS[subset[-1]].format_map(row.inputs)
@@ -85,7 +90,9 @@ class ArxivRoll(Benchmark):
         return with_distinct_passages(rows, place) if subset[-1] == "p" else with_sound_orders(subset[-1], *rows[place])
 
     def groups(self, subset: str, row: Row) -> dict[str, str]:
-        return _groups_of(subset)
+        if not self.is_home_built:
+            return _groups_of(subset)
+        return {**_groups_of(subset), "month": row.meta[DATE][:7], PAPER: row.meta[PAPER], DATE: row.meta[DATE]}
 
 
 @cache

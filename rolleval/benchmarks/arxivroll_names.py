@@ -13,13 +13,17 @@ OWNER = "liangzid"
 _KNOWN_RELEASES = ("2024b", "2025a", "2026a")
 _KNOWN_DOMAINS = ("cs", "q_fin", "math", "physics", "stat", "q_bio", "econ", "eess")
 
-_SUBSET = re.compile(r"(\d{4}[a-z])_([a-z][a-z_]{0,40})_([scp])(_50)?(?:_train)?(?:_\d+_of_\d+\w*)?")
+RELEASE = r"\d{4}(?:[a-z]|m0[1-9]|m1[0-2])"
+"""The published ones have a letter, and those that a roll builds a month."""
+
+_SUBSET = re.compile(f"({RELEASE})" + r"_([a-z][a-z_]{0,40})_([scp])(_50)?(?:_train)?(?:_\d+_of_\d+\w*)?")
 _REPO = re.compile(r"robench(\d{4}[a-z])_(?:test_all_category|all)_set([a-z_]{1,40})scp_([scp])(_50)?$")
 _OTHER_SPLIT = re.compile(r"(test|validation|dev)(_.*)?")
 
 
 def split_subset(subset: str) -> tuple[str, str, str]:
-    return subset[:5], subset[6:-2], subset[-1]
+    release, _, rest = subset.partition("_")
+    return release, rest[:-2], rest[-1]
 
 
 def repo_of(subset: str, *, compact: bool) -> str:

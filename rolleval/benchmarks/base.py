@@ -14,6 +14,8 @@ RawRow = Mapping[str, Any]
 
 TEXT_ID = "id"
 """The field of a row's `meta` for an id that is no number. It travels with the groups, and is none."""
+PAPER, DATE = "paper", "date"
+"""The same for a home-built row's paper, and the day on which that was first submitted."""
 
 
 def prompt_bytes(messages: Sequence[Message]) -> int:
@@ -46,6 +48,7 @@ class Benchmark(ABC):
     summary: str = ""
     modelscope_repo: str | None = None
     is_sample: bool = False
+    is_home_built: bool = False
     version: int = 1
     """Raised when the same source would give other rows or prompts."""
     judge_scale: tuple[float, ...] = ()

@@ -17,6 +17,7 @@ from rolleval.text import excerpt
 log = logging.getLogger(__name__)
 
 ENTRY_POINTS = "rolleval.benchmarks"
+HOME_BUILT = "arxivrollbench_homebuilt"
 SAMPLE = "sample"
 SAMPLE_SUMMARY = "Model-written rows in the layout of all three benchmarks. Not a real score."
 
@@ -35,6 +36,14 @@ _FULL = ArxivRoll(
     summary="Sequencing, cloze and prediction questions from recent arXiv papers.",
     modelscope_repo="liangzid/arxivrollbench-full",
     compact=False,
+)
+_HOME_BUILT = ArxivRoll(
+    name=HOME_BUILT,
+    title="Home-built snapshot, not a published release",
+    family=HOME_BUILT,
+    summary="What `rolleval snapshot build` has cut from papers of your choice.",
+    compact=False,
+    is_home_built=True,
 )
 _RUBIN = Mera(
     name="rubin",
@@ -67,7 +76,7 @@ def _sample_of(benchmark: Benchmark) -> Benchmark:
 
 
 DATASETS: dict[str, tuple[Benchmark, ...]] = {
-    **{benchmark.name: (benchmark,) for benchmark in (_COMPACT, _FULL, _RUBIN, _NEW_REASONING)},
+    **{benchmark.name: (benchmark,) for benchmark in (_COMPACT, _FULL, _HOME_BUILT, _RUBIN, _NEW_REASONING)},
     SAMPLE: tuple(map(_sample_of, (_COMPACT, _RUBIN, _NEW_REASONING))),
 }
 _BENCHMARKS = {benchmark.name: benchmark for benchmarks in DATASETS.values() for benchmark in benchmarks}

@@ -5,6 +5,8 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
+from datetime import date
 from functools import lru_cache
 from typing import Any
 
@@ -65,6 +67,14 @@ def required_text(raw: RawRow, name: str) -> str:
     if not text or text.isspace():
         raise BrokenRowError(f"the field {name} is empty")
     return text
+
+
+def required_day(raw: RawRow, name: str) -> date:
+    text = required_text(raw, name).strip()
+    with suppress(ValueError):
+        if match := re.fullmatch(r"(\d{4}-\d\d-\d\d)([T ].*)?", text):
+            return date.fromisoformat(match[1])
+    raise BrokenRowError(f"the {name} {quoted(text)} is not one like 2026-11-30")
 
 
 def nested(raw: RawRow, name: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from rolleval.cli import (
     result_commands,
     run_commands,
     service_commands,
+    snapshot_commands,
 )
 from rolleval.cli.output import BAD_INPUT, INCOMPLETE, notices
 from rolleval.errors import RollevalError
@@ -56,6 +57,10 @@ for place, command in enumerate(_COMMANDS):
 submit = App(name="submit", help="Hand a run to a cluster's scheduler.", sort_key=len(_COMMANDS))
 submit.command(cluster_commands.slurm)
 app.command(submit)
+snapshot = App(name="snapshot", help="Build a fresh snapshot from new arXiv papers.", sort_key=len(_COMMANDS) + 1)
+snapshot.command(snapshot_commands.harvest, sort_key=0)
+snapshot.command(snapshot_commands.build, sort_key=1)
+app.command(snapshot)
 
 
 def execute(arguments: list[str]) -> int:

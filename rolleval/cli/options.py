@@ -34,6 +34,8 @@ class ModelFlags:
     """An OpenAI-compatible base URL, such as https://api.openai.com/v1."""
     model_id: str | None = None
     """State the model's identity: runs with the same id share answers, whatever their name and URL."""
+    cutoff: str | None = None
+    """The last day or month of its training data. A home-built snapshot then gives the gap before and after it."""
 
 
 @Parameter(name="*", group=_LOCAL)
@@ -70,7 +72,7 @@ class SourceFlags:
 @dataclass(kw_only=True)
 class SelectionFlags:
     datasets: Words = None
-    """arxivrollbench, arxivrollbench_full, rubin, newreasoning, sample, or a name given with --data. Required."""
+    """Such as arxivrollbench, arxivrollbench_full, rubin, newreasoning or sample; `datasets` lists all. Required."""
     limit: str | None = None
     """Take the first N rows of each subset, or a share such as 0.1."""
     precision: float | None = None

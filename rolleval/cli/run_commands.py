@@ -72,6 +72,7 @@ def rescore(
     /,
     *,
     keys: Annotated[options.Words, Parameter(help="FILE or NAME=FILE: keys for withheld rows, by row id.")] = None,
+    cutoff: Annotated[str | None, Parameter(help="The last day or month of the model's training data.")] = None,
     judge: options.JudgeFlags | None = None,
     local: options.LocalFlags | None = None,
     requests: options.RequestFlags | None = None,
@@ -82,7 +83,7 @@ def rescore(
     """Score a run again from its stored replies, perhaps with a judge or new keys. The earlier result is kept."""
     from rolleval.api.execution import rescoring
 
-    changes = options.given(judge, local, requests, cost) | hidden_key()
+    changes = options.given(judge, local, requests, cost) | hidden_key() | ({"cutoff": cutoff} if cutoff else {})
     return finish(rescoring(store or default_store(), run, changes, keys or []), json)
 
 

@@ -1,4 +1,4 @@
-"""The `roll` flow: look at the sources, evaluate each model on what it lacks, and update the leaderboard."""
+"""The `roll` flow: build finished months, look at the sources, evaluate each model, and update the leaderboard."""
 
 import logging
 
@@ -9,17 +9,21 @@ from rolleval.flows.evaluate import Ending, IncompleteRunError, ending_of
 from rolleval.flows.launch import evaluated
 from rolleval.flows.prefect_api import TAG
 from rolleval.flows.run_page import heeding_cancel, page_link, show_markdown
+from rolleval.flows.snapshot import built
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.prepare import record_run, sends_no_key, settled_config
 from rolleval.report.leaderboard import write_leaderboard, write_roll
 from rolleval.report.sheets import MarkdownSheet
 from rolleval.results import RollResult
 from rolleval.rolling.agenda import Turn, claimed
+from rolleval.rolling.months import Month
 from rolleval.rolling.roll import Roll
+from rolleval.snapshots.build.building import Build
 from rolleval.store.files import open_store
 from rolleval.tasks.context import RunContext, as_is
 from rolleval.tasks.roll_steps import look_at_sources, publish
 from rolleval.tasks.secrets import config_with_keys
+from rolleval.tasks.snapshot_steps import harvest_month
 from rolleval.text import excerpt
 
 log = logging.getLogger(__name__)
@@ -46,6 +50,8 @@ def roll_here(roll: Roll, *, has_page: bool) -> RollResult:
 def carry_out(roll: Roll, *, has_page: bool) -> RollResult:
     link = page_link() if has_page else None
     with heeding_cancel(roll.work.cancel):
+        for month in roll.months:
+            _build_month(roll, month)
         look_at_sources(as_is(roll))
         for turn in roll.agenda.turns:
             if turn.was_due and not roll.work.stop.is_set:
@@ -62,6 +68,17 @@ def carry_out(roll: Roll, *, has_page: bool) -> RollResult:
 
 def ending(roll: Roll, result: RollResult) -> Ending[RollResult]:
     return ending_of(result, roll.work.stop, None if result.complete else FailedRollError(" ".join(result.failures)))
+
+
+def _build_month(roll: Roll, month: Month) -> None:
+    stop = roll.work.stop
+    try:
+        harvest_month(as_is(month), as_is(stop))
+        with Build(month.papers, month.build, month.rows) as build:
+            build.read_papers()
+            built(build, stop)
+    except RollevalError as error:
+        roll.snapshot_failures += [] if stop.is_set else [f"snapshot {month.build.release}: {error}"]
 
 
 def _take_turn(roll: Roll, turn: Turn, has_page: bool) -> None:

@@ -92,7 +92,7 @@ def interpret(status: int, headers: Mapping[str, str], body: bytes, secret: str 
         body = body.replace(secret.encode(), b"[key]")
         document = parsed(body)
     message = f"HTTP {status}: {_providers_words(document, body)}"
-    return Fault(_cause(status, message, document is not None), message, _retry_after(headers))
+    return Fault(_cause(status, message, document is not None), message, retry_after(headers))
 
 
 def _cause(status: int, message: str, is_json: bool) -> Cause:
@@ -206,7 +206,7 @@ def _providers_words(document: Any, body: bytes) -> str:
     return excerpt(words, 600) + (f" [{excerpt(codes, 100)}]" if codes else "")
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def retry_after(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         if re.fullmatch(r"\d{1,12}(\.\d+)?", value := headers.get(name, "").strip()):
             return float(value) * unit

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 
 from rolleval.benchmarks.arxivroll import TASK_NAMES
-from rolleval.benchmarks.catalog import benchmark_named
+from rolleval.benchmarks.catalog import HOME_BUILT, benchmark_named
 from rolleval.benchmarks.mera import Mera
 from rolleval.config import RunConfig, flag_of
 from rolleval.pipeline.plan import Plan
@@ -48,6 +48,7 @@ def warnings_for(
     export = command_for("export", manifest.run_id, store.uri)
     return [
         *_about_rows(manifest, results, export),
+        *_about_home_built_rows(manifest, results),
         *about_the_protocol(manifest),
         *_about_ceilings(results),
         *_about_replies(manifest, results, seen, export),
@@ -76,12 +77,22 @@ def _about_rows(manifest: Manifest, results: Mapping[str, BenchmarkResult], expo
         yield f"There is no key for {' and '.join(withheld.values())}, so they are unscored. {later}"
 
 
+def _about_home_built_rows(manifest: Manifest, results: Mapping[str, BenchmarkResult]) -> Iterator[str]:
+    result, cutoff = results.get(HOME_BUILT), manifest.marking.cutoff
+    if result:
+        yield f"{HOME_BUILT} is home-built. Its scores do not compare with those on the published releases."
+    if cutoff and not result:
+        yield "--cutoff gives no gap here: only the rows of a home-built snapshot have dates."
+    elif cutoff and result and not result.cutoff_gap:
+        yield f"--cutoff {cutoff} gives no gap: every paper is from {next(iter(result.groups['cutoff']))} it."
+
+
 def about_the_protocol(manifest: Manifest) -> Iterator[str]:
     protocol, prompting = manifest.protocol, manifest.prompting
     tasks = {benchmark_named(b.name).task_of(subset.name) for b in manifest.benchmarks for subset in b.subsets}
     if protocol.name == "evalscope" and "c" in tasks:
         yield "Cloze prompts have no passage, as in EvalScope, so the cloze score is a guess. Use it only to compare."
-    if protocol.repairs_rows and "s" in tasks:
+    if protocol.repairs_rows and "s" in tasks and [b.name for b in manifest.benchmarks] != [HOME_BUILT]:
         yield (
             "The correction of the sequencing keys is inferred from the authors' generator, and could not be checked "
             "on the released rows. Rows that declare sound_keys keep theirs."

@@ -29,6 +29,7 @@ def summaries(manifest: Manifest, findings: list[Findings]) -> dict[str, Benchma
             is_rotated=manifest.prompting.rotate,
             is_judged=bool(manifest.marking.judge and benchmark.judge_scale),
             aggregation=manifest.protocol.aggregation,
+            cutoff=manifest.marking.cutoff,
         )
         tallies = [found.tallies[selected.name] for found in findings if selected.name in found.tallies]
         results[selected.name] = summarise(benchmark, tallies, wanted)

@@ -14,7 +14,8 @@ from pydantic import SecretStr
 
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.protocols import protocol_named, under_protocol
-from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, resolve
+from rolleval.benchmarks.sources.resolve import chosen_benchmarks, resolve
+from rolleval.benchmarks.sources.source import PinnedBenchmark
 from rolleval.config import RunConfig, validated
 from rolleval.errors import InputError, install_hint
 from rolleval.inference.identity import check_identity, identify
@@ -62,7 +63,7 @@ def draft_run(
         epoch=epochs.current_epoch(store, model.folder) + config.fresh,
         protocol=protocol,
         prompting=Prompting(**config.model_dump(include=set(Prompting.model_fields))),
-        marking=Marking(judge=judge),
+        marking=Marking(judge=judge, cutoff=config.cutoff),
         benchmarks=benchmarks,
         sampling=Sampling(precision=config.precision, seed=config.seed) if config.precision else None,
         price=price,

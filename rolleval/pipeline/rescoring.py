@@ -28,7 +28,7 @@ def draft_rescoring(
     manifest = runs.as_scored(store, manifest, earlier)
     check_definitions(manifest)
     judge = manifest.marking.judge
-    settings = {**manifest.config, "store": store.uri}
+    settings = {**manifest.config, "store": store.uri, "cutoff": manifest.marking.cutoff}
     if is_new := any(name.startswith("judge_") for name in changes.keys() - _FOR_ONE_ATTEMPT):
         settings = {name: value for name, value in settings.items() if not name.startswith("judge_")}
     config = validated(RunConfig, {**settings, **changes})
@@ -37,7 +37,7 @@ def draft_rescoring(
         if not judge and "judge_model" not in changes:
             raise InputError("the flags of a judge need --judge-model")
     keys = read_keys(store, manifest, key_files) if key_files else manifest.marking.keys
-    manifest = manifest.model_copy(update={"marking": Marking(judge=judge, keys=keys)})
+    manifest = manifest.model_copy(update={"marking": Marking(judge=judge, keys=keys, cutoff=config.cutoff)})
     check_judges_key(judge, config)
     check_budget(config, None, judge, only_judge=True)
     if earlier.scoring_id:

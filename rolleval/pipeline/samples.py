@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from rolleval.benchmarks.base import PAPER
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.odds import Odds
 from rolleval.pipeline.bill import Bill
@@ -82,21 +83,23 @@ def score_shards(
                 if scoring_id and samples:
                     path = runs.samples_path(manifest.run_id, scoring_id, shard.number)
                     write(parquet.table_of(samples, schemas.SAMPLES), partial(store.put, path))
-            cells = _cells(shard.subset, rows.values(), manifest.prompting.repeats, shared_keys)
+            cells = _cells(shard, rows.values(), manifest.prompting.repeats, shared_keys)
             scorer.findings.tallies[shard.benchmark].cells.update(cells)
     for index in filter(None, (scorer.index, scorer.verdict_index)) if scoring_id else ():
         compact(index.parts)
     return scorer.findings
 
 
-def _cells(subset: str, rows: Iterable[_Row], repeats: int, shared_keys: Set[str]) -> Counter[Cell]:
+def _cells(shard: Shard, rows: Iterable[_Row], repeats: int, shared_keys: Set[str]) -> Counter[Cell]:
     alike = Counter(
         (groups, tuple(grades), odds, key if (key := min(keys)) in shared_keys else None)
         for groups, odds, keys, grades in rows
     )
     cells: Counter[Cell] = Counter()
+    is_by_paper = benchmark_named(shard.benchmark).is_home_built
     for (groups, grades, odds, shared), count in alike.items():
-        cells[Cell(subset, groups, row_score(grades, repeats), odds, shared)] += count
+        cluster = dict(groups)[PAPER] if is_by_paper else shared
+        cells[Cell(shard.subset, groups, row_score(grades, repeats), odds, cluster)] += count
     return cells
 
 

@@ -7,7 +7,8 @@ from rolleval.benchmarks.arxivroll import TASK_NAMES
 from rolleval.benchmarks.catalog import benchmark_named, dataset_names
 from rolleval.benchmarks.rotation import rotations_of
 from rolleval.benchmarks.shots import usable_shots
-from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, resolve_shots
+from rolleval.benchmarks.sources.resolve import chosen_benchmarks, resolve_shots
+from rolleval.benchmarks.sources.source import PinnedBenchmark
 from rolleval.benchmarks.stored_rows import pinned_rows
 from rolleval.benchmarks.templates import placeholders
 from rolleval.config import RunConfig

@@ -11,9 +11,8 @@ from rolleval.report.terminal import print_table, say
 from rolleval.text import printable
 
 _CODE = re.compile(r"((?<!`)`[^`]+`(?!`))")
-_MARKUP = re.compile(
-    r"[\\`*<>&~$@#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|:(?=//)|(?<=www)\.|^[-+=\[]|(?<=\d)[.)](?= )"
-)
+_MARKUP = re.compile(r"[\\`*<>&~$@#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|:(?=//)|(?<=www)\.")
+_OPENS_A_BLOCK = re.compile(r"^(\d+(?=[.)])|(?=[-+=\[]))")
 
 
 class Sheet(Protocol):
@@ -52,16 +51,14 @@ class MarkdownSheet:
         return "\n\n".join(self._blocks) + "\n"
 
     def heading(self, text: str) -> None:
-        self._blocks.append(f"{'###' if self._blocks else '##'} {_escaped(text)}")
+        self._blocks.append(f"{'###' if self._blocks else '##'} {escaped(text)}")
 
     def line(self, text: str, style: str = "") -> None:
-        words = _escaped(text.replace("   ", " · "))
+        words = escaped(text.replace("   ", " · "))
         self._blocks.append(f"**{words}**" if "bold" in style else f"> {words}" if "yellow" in style else words)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:
-        head, *body = (
-            [_escaped(cell, keeps_code=False).replace("|", r"\|") for cell in row] for row in (header, *rows)
-        )
+        head, *body = ([escaped(cell, in_table=True) for cell in row] for row in (header, *rows))
         rule = ["---" if place < left else "---:" for place in range(len(header))]
         self._blocks.append("\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *body)))
 
@@ -98,8 +95,10 @@ def _tagged(tag: str, text: str) -> str:
     return f"<{tag}>{escape(printable(text)).replace('$', '<span>$</span>')}</{tag}>"
 
 
-def _escaped(text: str, *, keeps_code: bool = True) -> str:
+def escaped(text: str, *, in_table: bool = False) -> str:
     """What stands between backticks is text already."""
     line = " ".join(printable(text).split())
-    pieces = _CODE.split(line) if keeps_code else [line]
-    return "".join(piece if place % 2 else _MARKUP.sub(r"\\\g<0>", piece) for place, piece in enumerate(pieces))
+    if in_table:
+        return _MARKUP.sub(r"\\\g<0>", line).replace("|", r"\|")
+    pieces = (own if place % 2 else _MARKUP.sub(r"\\\g<0>", own) for place, own in enumerate(_CODE.split(line)))
+    return _OPENS_A_BLOCK.sub(r"\1\\", "".join(pieces))

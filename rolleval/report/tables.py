@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rolleval.benchmarks.arxivroll import TASK_NAMES
-from rolleval.report.figures import METRIC_TITLES, percent, plain_percent
+from rolleval.report.figures import METRIC_TITLES, percent, plain_percent, points
 from rolleval.report.sheets import HtmlSheet, MarkdownSheet, Sheet
 from rolleval.results import (
     STATUSES,
@@ -141,8 +141,21 @@ def _write_benchmark(sheet: Sheet, name: str, result: BenchmarkResult, run: RunR
         sheet.gap()
         domains = result.groups["domain"].items()
         sheet.table(["domain", "rows", "acc"], [[d, f"{g.rows:,}", _acc(g)] for d, g in domains])
+        if result.papers:
+            _write_dates(sheet, result)
     else:
         _write_groups(sheet, result)
+
+
+def _write_dates(sheet: Sheet, result: BenchmarkResult) -> None:
+    sides = [(f"{side} the cutoff", group) for side, group in reversed(result.groups.get("cutoff", {}).items())]
+    sheet.gap()
+    rows = [[name, f"{group.rows:,}", _acc(group)] for name, group in (*result.groups["month"].items(), *sides)]
+    sheet.table(["submitted", "rows", "acc"], rows)
+    if gap := result.cutoff_gap:
+        sheet.line(f"Papers up to the cutoff, {gap.cutoff}, less later ones: {points(gap)} points.", "bold")
+    if not result.sample:
+        sheet.line(f"The intervals are clustered by paper, of which there are {result.papers:,}.", "dim")
 
 
 def _prompting(prompting: Prompting) -> str:

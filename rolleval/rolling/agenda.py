@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from rolleval.benchmarks.sources.resolve import PinnedBenchmark
+from rolleval.benchmarks.sources.source import PinnedBenchmark
 from rolleval.benchmarks.sources.watching import Sighting, look_at_sources
 from rolleval.config import DataConfig, RunConfig
 from rolleval.errors import InputError, RollevalError
@@ -50,7 +50,8 @@ class Agenda:
         return [*self.source_failures, *(f"{turn.model.name}: {turn.failure}" for turn in self.turns if turn.failure)]
 
 
-def make_agenda(watch: Watch, models: Sequence[WatchedModel], board: Leaderboard | None) -> Agenda:
+def make_agenda(watch: Watch, models: Sequence[WatchedModel], board: Leaderboard | None, failures: list[str]) -> Agenda:
+    """`failures` are those of the snapshots that this roll tried to build."""
     agenda, sightings = Agenda(), dict[str, Sighting]()
     entries = {entry.name: entry for entry in board.entries} if board else {}
     for model in models:
@@ -59,19 +60,19 @@ def make_agenda(watch: Watch, models: Sequence[WatchedModel], board: Leaderboard
             store = open_store(model.config.store, create=True)
             source = model.config.model_dump_json(include=set(DataConfig.model_fields))
             if source not in sightings:
-                sightings[source] = look_at_sources(store, model.config, watch.own.settle.total_seconds())
+                sightings[source] = _look(store, model.config, watch)
             if pinned := sightings[source].benchmarks:
                 _find_run(store, turn, pinned, entries.get(model.name))
         except RollevalError as error:
             turn.failure = str(error)
     agenda.warnings = list(dict.fromkeys(text for seen in sightings.values() for text in seen.warnings))
-    agenda.source_failures = list(dict.fromkeys(text for seen in sightings.values() for text in seen.failures))
+    agenda.source_failures = [*failures, *dict.fromkeys(text for seen in sightings.values() for text in seen.failures)]
     return agenda
 
 
 def rows_for(config: RunConfig, watch: Watch) -> list[PinnedBenchmark]:
     """For a run that is started by hand, on the rows that a roll would take now."""
-    sighting = look_at_sources(open_store(config.store, create=True), config, watch.own.settle.total_seconds())
+    sighting = _look(open_store(config.store, create=True), config, watch)
     if sighting.failures or not sighting.benchmarks:
         raise InputError(" ".join(sighting.failures or sighting.warnings))
     for warning in sighting.warnings:
@@ -86,6 +87,11 @@ def claimed(store: Store, draft: Manifest) -> Manifest:
 
 def answers_since(manifest: Manifest, result: RunResult) -> datetime:
     return min(manifest.created_at, result.reused_oldest or manifest.created_at)
+
+
+def _look(store: Store, config: RunConfig, watch: Watch) -> Sighting:
+    own_folder = watch.own.snapshot.rows if watch.own.snapshot else None
+    return look_at_sources(store, config, watch.own.settle.total_seconds(), own_folder)
 
 
 def _find_run(store: Store, turn: Turn, pinned: list[PinnedBenchmark], entry: Entry | None) -> None:
@@ -116,6 +122,7 @@ def _digest(draft: Manifest) -> str:
         [
             "roll",
             draft.model.identity,
+            str(draft.marking.cutoff),
             draft.model_dump(
                 mode="json",
                 include={"kind", "settings", "epoch", "protocol", "prompting", "sampling", "benchmarks"},

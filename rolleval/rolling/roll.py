@@ -9,6 +9,7 @@ from rolleval.pipeline.work import Work
 from rolleval.results import ModelRoll, Notice, RollResult
 from rolleval.rolling import leaderboard
 from rolleval.rolling.agenda import Agenda, Turn, make_agenda
+from rolleval.rolling.months import Month, months_due
 from rolleval.rolling.watch import Watch
 from rolleval.store.files import open_store
 from rolleval.store.leaderboards import Leaderboard, leaderboard_path, read_leaderboard
@@ -26,6 +27,7 @@ class Roll:
         self.watch = watch
         self.work = work
         self.store = open_store(watch.store, create=True)
+        self.snapshot_failures: list[str] = []
         self._models = [model for model in watch.models if not names or model.name in names]
 
     @contextmanager
@@ -42,8 +44,13 @@ class Roll:
         return read_leaderboard(self.store, self.watch.name)
 
     @cached_property
+    def months(self) -> list[Month]:
+        return months_due(self.watch.own.snapshot) if self.watch.own.snapshot else []
+
+    @cached_property
     def agenda(self) -> Agenda:
-        return make_agenda(self.watch, self._models, self.earlier)
+        """For after the months have been built."""
+        return make_agenda(self.watch, self._models, self.earlier, self.snapshot_failures)
 
     @property
     def board(self) -> Leaderboard | None:
@@ -51,7 +58,7 @@ class Roll:
 
     @property
     def has_nothing_to_do(self) -> bool:
-        return not any(turn.was_due for turn in self.agenda.turns) and self.board is self.earlier
+        return not (self.months or any(turn.was_due for turn in self.agenda.turns)) and self.board is self.earlier
 
     def result(self, news: Sequence[Notice] = ()) -> RollResult:
         has_board = (board := self.board) and board.entries

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rolleval.benchmarks.sources.documents import read_document, with_paths_beside
+from rolleval.benchmarks.catalog import HOME_BUILT
+from rolleval.benchmarks.sources.documents import beside, read_document, with_paths_beside
 from rolleval.benchmarks.sources.resolve import chosen_benchmarks
 from rolleval.config import RunConfig, default_store, validated
 from rolleval.errors import InputError, did_you_mean
@@ -70,13 +71,18 @@ def read_watch(path: Path) -> Watch:
             raise InputError(f"{path}: timezone needs a schedule")
         given["schedule"].setdefault("timezone", document.pop("timezone"))
     stem = re.sub(r"[^a-z0-9]+", "-", path.stem.lower())[:40].strip("-") or "watch"
-    own = validated(WatchFields, {"name": stem, **given}, in_file=str(path))
-    if not own.models:
-        raise InputError(f"{path} lists no model: add a [[models]] table")
     # A worker's folder is a temporary one, so even the default store lies beside the file.
     shared = with_paths_beside(path, {"store": default_store(), **document})
     if not isinstance(shared["store"], str) or not shared["store"]:
         raise InputError(f"{path}: store should be a folder or an s3:// URI")
+    if isinstance(table := given.get("snapshot"), dict):
+        place = table.get("output", f"{shared['store']}/snapshots/{given.get('name', stem)}")
+        table["output"] = absolute_location(beside(path, place)) if place and isinstance(place, str) else place
+    own = validated(WatchFields, {"name": stem, **given}, in_file=str(path))
+    if not own.models:
+        raise InputError(f"{path} lists no model: add a [[models]] table")
+    if own.snapshot:
+        shared = _with_home_built_rows(path, shared, own.snapshot.rows)
     models = [_model(path, shared, table, number) for number, table in enumerate(own.models, 1)]
     names = [model.name for model in models]
     if twice := next((name for name in names if names.count(name) > 1), None):
@@ -97,9 +103,18 @@ def model_from(shared: Mapping[str, Any], table: Mapping[str, Any], places: Mapp
         ModelFields, {name: values.pop(name) for name in ModelFields.model_fields if name in values}, places
     )
     config = validated(RunConfig, values, places)
+    if HOME_BUILT in config.data and HOME_BUILT not in config.datasets:
+        config = config.model_copy(update={"datasets": [*config.datasets, HOME_BUILT]})
     if "datasets" in table:
         config = config.with_data_of_its_datasets()
     return WatchedModel(own.name or str(table.get("model") or config.model), config, own)
+
+
+def _with_home_built_rows(path: Path, shared: dict[str, Any], folder: str) -> dict[str, Any]:
+    data = shared.get("data", {})
+    if not isinstance(data, dict) or HOME_BUILT in data:
+        raise InputError(f"{path}: data must be a table, and [snapshot] supplies {HOME_BUILT} itself")
+    return {"datasets": [HOME_BUILT], **shared, "data": {**data, HOME_BUILT: folder}}
 
 
 def _model(path: Path, shared: Mapping[str, Any], table: dict[str, Any], number: int) -> WatchedModel:

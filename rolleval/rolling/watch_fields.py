@@ -9,7 +9,8 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringConstraints, model_validator
 
-from rolleval.config import Options
+from rolleval.config import Count, FirstDay, Options
+from rolleval.snapshots.settings import Cutting, Selection
 
 Event = Literal["failure", "snapshot", "drop"]
 
@@ -112,11 +113,24 @@ class Notify(Options):
         return self
 
 
+class Snapshots(Selection, Cutting):
+    first: FirstDay | None = Field(default=None, alias="from")
+    per_domain: Count = Field(default=100, ge=1)
+    lag: _Duration = timedelta(days=5)
+    """After a month's end, until its last papers have been announced."""
+    output: Annotated[str, StringConstraints(min_length=1)]
+
+    @property
+    def rows(self) -> str:
+        return f"{self.output}/rows"
+
+
 class WatchFields(Options):
     name: Annotated[str, _matching(r"[a-z0-9][a-z0-9-]{0,39}", "up to 40 small Latin letters, digits and hyphens")]
     schedule: Schedule | None = None
     settle: _Duration = timedelta(seconds=15)
     notify: Notify | None = None
+    snapshot: Snapshots | None = None
     models: list[dict[str, Any]] = Field(default=[], max_length=1000)
 
 

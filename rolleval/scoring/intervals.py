@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from math import fsum, sqrt
+from math import fsum, hypot, sqrt
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -17,13 +17,23 @@ class Rows(NamedTuple):
     value: float
     number: int
     samples_each: int = 1
-    shared_answer: str | None = None
+    cluster: str | None = None
     """Rows that name the same one are a cluster. Any other row is a cluster of its own."""
 
 
 def share(hits: float, total: float, taken: float = 0.0) -> Metric:
     """Wilson's score interval. `taken` is the share of a finite set that the rows were drawn from, if they were."""
     return _wilson(hits / total, total / (1 - taken))
+
+
+def gap_between(first: Metric, second: Metric) -> Metric:
+    """For two independent shares: Newcombe's interval, from their own."""
+    gap = first.value - second.value
+    below, above = (
+        hypot(first.value - first.low, second.high - second.value),
+        hypot(first.high - first.value, second.value - second.low),
+    )
+    return Metric(value=gap, low=gap - below, high=gap + above)
 
 
 def mean_of_rows(rows: Sequence[Rows], taken: float = 0.0) -> Metric:
@@ -41,7 +51,7 @@ def effective_size(rows: Sequence[Rows]) -> float:
     mean, sizes = _mean(rows), _by_answer(rows, [some.number for some in rows])
     if samples == count and all(size == 1 for size in sizes.values()):
         return count
-    alone = [some for some in rows if not some.shared_answer]
+    alone = [some for some in rows if not some.cluster]
     clusters = len(sizes) + sum(some.number for some in alone)
     least = _least_size(rows)
     if clusters == 1 or mean in (0, 1):
@@ -79,7 +89,7 @@ def mean_of_subsets(subsets: Sequence[Sequence[Rows]], weights: Sequence[float])
 def _least_size(rows: Sequence[Rows]) -> float:
     """Kish's: what the rows are worth if each cluster is all right or all wrong."""
     sizes = _by_answer(rows, [some.number for some in rows]).values()
-    alone = sum(some.number for some in rows if not some.shared_answer)
+    alone = sum(some.number for some in rows if not some.cluster)
     return (alone + fsum(sizes)) ** 2 / (alone + fsum(size**2 for size in sizes))
 
 
@@ -106,6 +116,6 @@ def _residuals(rows: Sequence[Rows]) -> dict[str, float]:
 def _by_answer(rows: Sequence[Rows], amounts: Sequence[float]) -> dict[str, float]:
     parts = defaultdict(list)
     for some, amount in zip(rows, amounts, strict=True):
-        if some.shared_answer:
-            parts[some.shared_answer].append(amount)
+        if some.cluster:
+            parts[some.cluster].append(amount)
     return {answer: fsum(own) for answer, own in parts.items()}

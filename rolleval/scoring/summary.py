@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from math import fsum
 from typing import Any
 
-from rolleval.benchmarks.base import TEXT_ID, Benchmark
-from rolleval.results import STATUSES, BenchmarkResult, GroupResult, LetterResult, Metric, Sample, Verdicts
-from rolleval.scoring.intervals import Rows, mean_of_rows, mean_of_subsets
+from rolleval.benchmarks.base import DATE, PAPER, TEXT_ID, Benchmark
+from rolleval.results import STATUSES, BenchmarkResult, CutoffGap, GroupResult, LetterResult, Metric, Sample, Verdicts
+from rolleval.scoring.intervals import Rows, gap_between, mean_of_rows, mean_of_subsets
 from rolleval.scoring.tally import Cell, Tally
 from rolleval.store.protocol import Aggregation
 
@@ -28,6 +29,7 @@ class Wanted:
     is_rotated: bool = False
     is_judged: bool = False
     aggregation: Aggregation = "rows"
+    cutoff: date | None = None
 
 
 def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) -> BenchmarkResult:
@@ -37,8 +39,11 @@ def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) ->
         # The zeros of the rows without a reply would be all that is left.
         cells = [(cell._replace(score=cell.score._replace(judge_score=None)), count) for cell, count in cells]
     taken = sum(count for _, count in cells) / wanted.sample.population if wanted.sample else 0.0
+    hidden = (TEXT_ID, PAPER, DATE) if benchmark.is_home_built else (TEXT_ID,)
+    if cutoff := wanted.cutoff if benchmark.is_home_built else None:
+        cells = [(_with_side(cell, str(cutoff)), count) for cell, count in cells]
     groups: dict[str, dict[str, GroupResult]] = {}
-    for dimension in dict.fromkeys(name for cell, _ in cells for name, _ in cell.groups if name != TEXT_ID):
+    for dimension in dict.fromkeys(name for cell, _ in cells for name, _ in cell.groups if name not in hidden):
         members: dict[str, _Cells] = defaultdict(list)
         for cell, count in cells:
             members[dict(cell.groups).get(dimension, MISSING_GROUP)].append((cell, count))
@@ -52,12 +57,23 @@ def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) ->
     return BenchmarkResult(
         title=benchmark.title,
         sample=wanted.sample,
+        papers=len({cell.cluster for cell, _ in cells}) if benchmark.is_home_built else None,
+        cutoff_gap=_cutoff_gap(groups["cutoff"], cutoff) if cutoff else None,
         letters=letters,
         position_bias=position_bias(letters),
         verdicts=verdicts,
         groups=groups,
         **_figures(benchmark, cells, wanted, benchmark.has_subsets, taken),
     )
+
+
+def _with_side(cell: Cell, cutoff: str) -> Cell:
+    return cell._replace(groups=(*cell.groups, ("cutoff", "before" if dict(cell.groups)[DATE] <= cutoff else "after")))
+
+
+def _cutoff_gap(sides: Mapping[str, GroupResult], cutoff: date) -> CutoffGap | None:
+    before, after = (sides[side].metrics["acc"] if side in sides else None for side in ("before", "after"))
+    return CutoffGap(**dict(gap_between(before, after)), cutoff=cutoff) if before and after else None
 
 
 def letter_results(choices: Mapping[tuple[str | None, str | None], int]) -> dict[str, LetterResult]:
@@ -112,7 +128,7 @@ def _figures(benchmark: Benchmark, cells: _Cells, wanted: Wanted, by_subset: boo
 def _rows(cells: _Cells, metric: str, taken: float) -> list[Rows]:
     # A random sample's only error is which rows were drawn, and each was drawn on its own.
     return [
-        Rows(value, count, sum(cell.score.statuses), None if taken else cell.shared_answer)
+        Rows(value, count, sum(cell.score.statuses), None if taken else cell.cluster)
         for cell, count in cells
         if (value := getattr(cell.score, metric)) is not None
     ]

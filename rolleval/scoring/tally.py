@@ -28,8 +28,8 @@ class Cell(NamedTuple):
     groups: tuple[tuple[str, str], ...]
     score: RowScore
     odds: Odds | None
-    shared_answer: str | None
-    """The key of an answer that other rows have too."""
+    cluster: str | None
+    """The key of an answer that other rows have too, or a home-built row's paper."""
 
 
 @dataclass

@@ -4,9 +4,11 @@ import gc
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -21,6 +23,7 @@ from rolleval.text import excerpt
 FORMAT_VERSION = 1
 
 _MOST_DELETIONS = 1000
+_UPLOAD_BYTES = 8 << 20
 _MOST_GARBAGE_BYTES = 16 << 20
 
 RecordT = TypeVar("RecordT", bound=Record)
@@ -88,7 +91,7 @@ class Store:
                 if self._is_remote:
                     self._fs.pipe_file(self.locate(path), content, mode="create" if only_if_absent else "overwrite")
                 else:
-                    _write_durably(Path(self.locate(path)), content, only_if_absent)
+                    _write_durably(Path(self.locate(path)), BytesIO(content), only_if_absent)
             except OSError:
                 # Servers differ in how they refuse the loser of a race, so the outcome is what counts.
                 if not (only_if_absent and self._fs.exists(self.locate(path))):
@@ -100,6 +103,18 @@ class Store:
             # The S3 client leaves each body in a reference cycle, and a run rarely looks for those.
             self._garbage_bytes = 0
             gc.collect(1)
+
+    def put_file(self, path: str, source: Path) -> None:
+        """For a file that is too large to hold in memory."""
+
+        def write() -> None:
+            if self._is_remote:
+                self._fs.put_file(str(source), self.locate(path), chunksize=_UPLOAD_BYTES)
+            else:
+                with source.open("rb") as file:
+                    _write_durably(Path(self.locate(path)), file, only_if_absent=False)
+
+        self._do("write", path, write)
 
     def get(self, path: str) -> bytes | None:
         def read() -> bytes | None:
@@ -226,12 +241,12 @@ def _list_while_changing(folder: Path) -> dict[str, int]:
         earlier = names
 
 
-def _write_durably(target: Path, content: bytes, only_if_absent: bool) -> None:
+def _write_durably(target: Path, content: BinaryIO, only_if_absent: bool) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with temporary.open("wb") as file:
-            file.write(content)
+            shutil.copyfileobj(content, file, _UPLOAD_BYTES)
             file.flush()
             os.fsync(file.fileno())
         (os.link if only_if_absent else os.replace)(temporary, target)

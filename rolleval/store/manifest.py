@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any, Literal, Self
 
 from rolleval.results import Price, Prompting, ProtocolName, Record
@@ -64,6 +64,7 @@ class PinnedSubset(Record):
     """A hub's commit, or a digest of the files."""
     pinned_at: datetime
     warnings: tuple[str, ...] = ()
+    is_home_built: bool = False
 
     @property
     def rows(self) -> int:
@@ -115,6 +116,7 @@ class Marking(Record):
     judge: Judge | None = None
     keys: dict[str, dict[int, str]] = {}
     """For rows whose key was withheld: by benchmark, then by row id."""
+    cutoff: date | None = None
 
 
 class Manifest(Record):

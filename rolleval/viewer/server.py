@@ -123,7 +123,7 @@ def serve(store: Store, port: int | None, on_ready: Callable[[str], None]) -> No
         app.router.add_get(path, on_a_thread(handler))
 
     async def listen() -> None:
-        runner = web.AppRunner(app, access_log=None)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         for wanted in (DEFAULT_PORT, 0) if port is None else (port,):
             try:
@@ -133,6 +133,9 @@ def serve(store: Store, port: int | None, on_ready: Callable[[str], None]) -> No
                 if port is not None:
                     raise InputError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}") from None
         on_ready(f"http://{HOST}:{runner.addresses[0][1]}/")
-        await asyncio.Event().wait()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await runner.cleanup()
 
     asyncio.run(listen())

@@ -38,18 +38,18 @@ def read_document(path: Path, what: str) -> dict[str, Any]:
     return document
 
 
-def with_paths_beside(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def beside(path: Path, location: Any) -> Any:
     """So that a scheduled job finds the same files from any working folder."""
+    if not isinstance(location, str) or not location or "://" in location:
+        return location
+    return str(path.parent / os.path.expanduser(location))  # noqa: PTH111 (Path's raises on an unknown user)
 
-    def beside(location: Any) -> Any:
-        if not isinstance(location, str) or not location or "://" in location:
-            return location
-        return str(path.parent / os.path.expanduser(location))  # noqa: PTH111 (Path's raises on an unknown user)
 
+def with_paths_beside(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     values = dict(settings)
     for name in ("store", "judge_prompt", "protocol"):
         if name in values and not (name == "protocol" and str(values[name]).lower() in BUILT_IN_PROTOCOLS):
-            values[name] = beside(values[name])
+            values[name] = beside(path, values[name])
     if isinstance(values.get("data"), dict):
-        values["data"] = {name: beside(place) for name, place in values["data"].items()}
+        values["data"] = {name: beside(path, place) for name, place in values["data"].items()}
     return values

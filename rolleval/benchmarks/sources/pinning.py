@@ -50,6 +50,7 @@ def pin(store: Store, benchmark: Benchmark, split: str, subset: str, snapshot: S
         source_revision=snapshot.revision,
         pinned_at=datetime.now(UTC),
         warnings=tuple(reader.warnings),
+        is_home_built=bool(reader.is_home_built),
     )
     datasets.save_pin(store, benchmark.name, source_digest, pinned)
     return pinned

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from rolleval.benchmarks.base import Benchmark, BrokenRowError
+from rolleval.benchmarks.base import PAPER, Benchmark, BrokenRowError
 from rolleval.benchmarks.fields import MAX_ROW_CHARS, folded
 from rolleval.benchmarks.sources.encoding import open_text
 from rolleval.benchmarks.sources.json_rows import JsonRows
@@ -34,6 +34,7 @@ class SubsetReader:
         self._subset = subset
         self._files = [file for file in files if not file.label.lower().endswith(PROMPTS_FILE)]
         self._prompts = [prompt for file in files if file not in self._files for prompt in _read_prompts(file)]
+        self.is_home_built: bool | None = None
         self._position = 0
         self._hashes_by_id: dict[int, str] = {}
         self._oddities: Counter[str] = Counter()
@@ -63,6 +64,7 @@ class SubsetReader:
                     row = self._benchmark.read_row(self._subset, raw, self._position, self._prompts)
                     record = stored(row)
                     self._check(record)
+                    self._check_origin(self._benchmark.has_subsets and PAPER in row.meta)
                     for oddity in self._benchmark.oddities(row):
                         self._oddities[oddity] += 1
                         self._first_places.setdefault(oddity, f"{file.label}, {raw_rows.place}")
@@ -70,6 +72,11 @@ class SubsetReader:
                     yield record
             except BrokenRowError as error:
                 raise InputError(f"{file.label}, {raw_rows.place}: {error}") from None
+
+    def _check_origin(self, is_home_built: bool) -> None:
+        if self.is_home_built not in (None, is_home_built):
+            raise BrokenRowError("home-built and published rows must not be in one subset")
+        self.is_home_built = is_home_built
 
     def _check(self, row: StoredRow) -> None:
         # Where ids come from the file, exports and submissions name rows by them.

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,9 +10,10 @@ from pathlib import Path
 from rolleval.benchmarks import catalog
 from rolleval.benchmarks.base import Benchmark
 from rolleval.benchmarks.sources import folder
+from rolleval.benchmarks.sources.home_built import with_home_built_apart
 from rolleval.benchmarks.sources.hub_errors import HUB_TITLES
 from rolleval.benchmarks.sources.pinning import pin
-from rolleval.benchmarks.sources.source import Offer
+from rolleval.benchmarks.sources.source import Offer, PinnedBenchmark
 from rolleval.config import DataConfig, Hub
 from rolleval.errors import InputError, did_you_mean
 from rolleval.store import datasets
@@ -25,13 +25,6 @@ log = logging.getLogger(__name__)
 
 _SAMPLES = Path(catalog.__file__).with_name("sample")
 _REPORT_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class PinnedBenchmark:
-    benchmark: Benchmark
-    split: str
-    subsets: list[PinnedSubset]
 
 
 def chosen_benchmarks(config: DataConfig) -> list[Benchmark]:
@@ -66,7 +59,7 @@ def resolve(store: Store, config: DataConfig, *, refresh: bool = False) -> list[
     for pattern in config.subsets:
         if not matching(offered, [pattern]):
             raise InputError(f"--subsets {pattern!r} matches no subset. There are: {excerpt(', '.join(offered))}")
-    return [source.pin_all() for source in sources if source.wanted]
+    return with_home_built_apart(store, [source.pin_all() for source in sources if source.wanted])
 
 
 def resolve_shots(store: Store, config: DataConfig, benchmark: Benchmark) -> PinnedSubset:

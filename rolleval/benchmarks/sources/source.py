@@ -1,10 +1,12 @@
-"""What a hub or a folder offers."""
+"""What a hub or a folder offers, and what the store has pinned of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from rolleval.benchmarks.base import Benchmark
 from rolleval.benchmarks.sources.reading import LocalFile
+from rolleval.store.manifest import PinnedSubset
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,10 @@ class Snapshot:
 
 Offer = dict[str, Callable[[], Snapshot]]
 """By subset. Looking one up may cost a request or a pass over a file, so it is done only when needed."""
+
+
+@dataclass(frozen=True)
+class PinnedBenchmark:
+    benchmark: Benchmark
+    split: str
+    subsets: list[PinnedSubset]

@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 
 from rolleval.benchmarks.base import Benchmark
 from rolleval.benchmarks.sources import folder
+from rolleval.benchmarks.sources.home_built import with_home_built_apart
 from rolleval.benchmarks.sources.hub_errors import HUB_TITLES
 from rolleval.benchmarks.sources.pinning import pin
-from rolleval.benchmarks.sources.resolve import PinnedBenchmark, chosen_benchmarks, files_of, hub_offer, matching
-from rolleval.benchmarks.sources.source import Offer
+from rolleval.benchmarks.sources.resolve import chosen_benchmarks, files_of, hub_offer, matching
+from rolleval.benchmarks.sources.source import Offer, PinnedBenchmark
 from rolleval.config import DataConfig
 from rolleval.errors import InputError
 from rolleval.store import datasets
@@ -25,19 +26,25 @@ class Sighting:
     """Of sources that cannot be read at all."""
 
 
-def look_at_sources(store: Store, config: DataConfig, settle_seconds: float) -> Sighting:
+def look_at_sources(store: Store, config: DataConfig, settle_seconds: float, own_folder: str | None) -> Sighting:
+    """`own_folder` is where rolls build snapshots. Its files are always whole, and it may have none yet."""
     sighting = Sighting()
     for benchmark in chosen_benchmarks(config):
-        failures = len(sighting.failures)
-        if (pinned := _look_at(store, config, benchmark, settle_seconds, sighting)).subsets:
+        failures, location = len(sighting.failures), files_of(benchmark, config)
+        is_own = location is not None and location == own_folder
+        if is_own and not Store(own_folder or "").list(""):
+            continue
+        settle = None if is_own or benchmark.is_sample else settle_seconds
+        if (pinned := _look_at(store, config, benchmark, settle, sighting)).subsets:
             sighting.benchmarks.append(pinned)
         elif len(sighting.failures) == failures:
             sighting.warnings.append(f"{benchmark.name} has no subset to evaluate yet.")
+    sighting.benchmarks = with_home_built_apart(store, sighting.benchmarks)
     return sighting
 
 
 def _look_at(
-    store: Store, config: DataConfig, benchmark: Benchmark, settle_seconds: float, sighting: Sighting
+    store: Store, config: DataConfig, benchmark: Benchmark, settle_seconds: float | None, sighting: Sighting
 ) -> PinnedBenchmark:
     split, location = benchmark.split_for(config.split), files_of(benchmark, config)
     patterns = config.subsets if benchmark.has_subsets else []
@@ -48,7 +55,7 @@ def _look_at(
     offer: Offer = {}
     try:
         if location:
-            offer = folder.offer(benchmark, split, location, 0 if benchmark.is_sample else settle_seconds)
+            offer = folder.offer(benchmark, split, location, settle_seconds)
         elif not known or known.origin in HUB_TITLES:
             origin, offer = hub_offer(benchmark, split, config.hub)
     except InputError as error:

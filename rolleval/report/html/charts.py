@@ -106,9 +106,9 @@ def trend(title: str, series: Series, chance: float | None = None, divide: float
             axes.axhline(100 * chance, color=_COLOURS["muted"], linewidth=1, linestyle="--", label="chance")
         if divide is not None:
             axes.axvline(divide, color=_COLOURS["muted"], linewidth=1.2, linestyle=":", label="cutoff")
-        every = -(-len(steps) // 6)
+        every = -(-len(steps) // 4)
         axes.set_xticks(range(0, len(steps), every), [excerpt(step, 10) for step in steps[::every]])
-        axes.set_xlim(-0.4, len(steps) - 0.6)
+        axes.set_xlim(-0.55, len(steps) - 0.45)
         _percent_axis(axes, "acc, percent")
 
     legend = [*series] * (len(series) > 1) + ["chance"] * (chance is not None) + ["cutoff"] * (divide is not None)

@@ -105,6 +105,7 @@ def settings_of(run: Run) -> dict[str, str]:
 def command_of(run: Run) -> str:
     """With its own store, the command asks nothing again."""
     config, protocol = dict(run.manifest.config), run.manifest.protocol
+    config["cutoff"] = run.manifest.marking.cutoff
     if judge := run.manifest.marking.judge:
         config |= {f"judge_{name}": judge.config[name] for name in ("model", "api_url", "max_tokens")}
     else:

@@ -1,12 +1,14 @@
 """What the templates draw and lay out, from the figures of one benchmark."""
 
+from calendar import monthrange
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import NamedTuple
 
 from markupsafe import Markup
 
 from rolleval.analysis.runs import Run
-from rolleval.analysis.standings import FINE_DIMENSIONS, MOST_GROUPS, Change, Standings
+from rolleval.analysis.standings import MOST_GROUPS, Change, Standings
 from rolleval.benchmarks.arxivroll import TASK_NAMES
 from rolleval.benchmarks.arxivroll_names import split_subset
 from rolleval.report.figures import METRIC_TITLES as TERMINAL_TITLES
@@ -63,6 +65,18 @@ def trend_over_releases(figures: BenchmarkResult) -> Markup:
     return charts.trend("Accuracy over releases", series, figures.chance)
 
 
+def by_month(figures: BenchmarkResult, cutoff: date | None) -> Markup:
+    """Months without a paper keep their place on the axis."""
+    known = _accs(figures.groups["month"])
+    first, last = (12 * int(month[:4]) + int(month[5:]) - 1 for month in (min(known), max(known)))
+    months = [f"{number // 12:04d}-{number % 12 + 1:02d}" for number in range(first, last + 1)]
+    divide = None
+    if cutoff and min(known) <= f"{cutoff:%Y-%m}" <= max(known):
+        divide = months.index(f"{cutoff:%Y-%m}") - 0.5 + cutoff.day / monthrange(cutoff.year, cutoff.month)[1]
+    series = {"all rows": {month: known.get(month) for month in months}}
+    return charts.trend("Accuracy by month of submission", series, figures.chance, divide)
+
+
 def breakdowns(figures: BenchmarkResult) -> list[Breakdown]:
     def place(dimension: str) -> int:
         return _FIRST_DIMENSIONS.index(dimension) if dimension in _FIRST_DIMENSIONS else len(_FIRST_DIMENSIONS)
@@ -96,7 +110,7 @@ def changes_by_group(change: Change, label: str) -> Markup:
 
 def trends(table: Standings, labels: Sequence[str], dimension: str) -> Markup | None:
     series = {labels[own.number]: _accs(own.figures.groups.get(dimension, {})) for own in table.placings}
-    if len({step for own in series.values() for step in own}) < 2 or dimension in FINE_DIMENSIONS:
+    if len({step for own in series.values() for step in own}) < 2:
         return None
     return charts.trend(f"Each run's accuracy by {dimension}", series, table.placings[0].figures.chance)
 

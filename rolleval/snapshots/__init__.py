@@ -1,0 +1,1 @@
+"""Home-built snapshots: harvest new arXiv papers, and cut questions from them."""

@@ -1,0 +1,1 @@
+"""From a file of papers to a release in the published layout."""

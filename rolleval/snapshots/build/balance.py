@@ -1,0 +1,94 @@
+"""Turn drafts into rows, so that no letter, order or shallow measure does better than chance."""
+
+from collections import Counter, defaultdict
+from itertools import product
+from math import dist
+
+from rolleval.benchmarks.arxivroll import LETTERS
+from rolleval.benchmarks.arxivroll_repairs import ORDERS
+from rolleval.benchmarks.seeded import shuffled
+from rolleval.snapshots.build.baselines import BALANCED, Baselines
+from rolleval.snapshots.build.drafts import Draft, Way
+
+MASK = "<|MaskedSetence|>"
+"""As the benchmark spells it."""
+
+_CHANCE = 1 / len(LETTERS)
+# A draft is dropped if even its best way leaves a baseline this many right answers further from chance than allowed.
+_SLACK_ROWS = 1.5
+_ALLOWED = 0.015
+
+
+class Tally:
+    """Of the rows so far, in one task or in one subset."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.keys = Counter[str]()
+        """By letter, by order, and by both."""
+        self.hits: dict[str, float] = defaultdict(float)
+
+    def strays(self) -> list[float]:
+        """How far from chance each balanced baseline would be, in right answers, after one more wrong one."""
+        return [self.hits[name] - _CHANCE * (self.rows + 1) for name in BALANCED]
+
+    def baselines(self) -> dict[str, float]:
+        letter = max(self.keys[own] for own in LETTERS) / self.rows
+        order = {"commonest order": self._commonest_order()} if any(self.keys[own] for own in ORDERS) else {}
+        shares = {name: hits / self.rows for name, hits in self.hits.items() if name not in ORDERS}
+        return {name: round(share, 4) for name, share in {"commonest letter": letter, **order, **shares}.items()}
+
+    def _commonest_order(self) -> float:
+        """Picks that order wherever it is offered, and guesses elsewhere."""
+        return max(self.hits[own] for own in ORDERS) / self.rows
+
+
+class Balancer:
+    def __init__(self) -> None:
+        self.tasks: dict[str, Tally] = defaultdict(Tally)
+        self.subsets: dict[str, Tally] = defaultdict(Tally)
+
+    def row(self, draft: Draft, subset: str, seed: str) -> dict[str, str] | None:
+        """None for a draft that would give a shortcut away, however it is asked."""
+        task, own = tallies = self.tasks[draft.task], self.subsets[subset]
+        baselines, strays = Baselines(), task.strays()
+        # The task and the subset count alike.
+        debts = [-(first + second) / 2 for first, second in zip(strays, own.strays(), strict=True)]
+        way, chances = min(
+            ((way, baselines.balanced(way)) for way in draft.ways), key=lambda entry: dist(entry[1], debts)
+        )
+        limit = _SLACK_ROWS + _ALLOWED * task.rows
+        for stray, chance in zip(strays, chances, strict=True):
+            if abs(stray + chance) > limit and (stray + chance) * (chance - _CHANCE) > 0:
+                return None
+        letter, order = min(
+            shuffled(product(LETTERS, ORDERS if way.orders else [""]), seed),
+            key=lambda key: (
+                [tally.keys[key[0]] + tally.keys[key[1]] for tally in (own, task)] + [task.keys["".join(key)]]
+            ),
+        )
+        row = _laid_out(draft.task, way, letter, order, seed)
+        credits = dict(zip(BALANCED, chances, strict=True)) | baselines.unbalanced(way)
+        offered = {row[each] for each in LETTERS}
+        credits |= {each: float(each == order) if each in offered else _CHANCE for each in ORDERS if order}
+        for tally in tallies:
+            tally.rows += 1
+            tally.keys.update({letter, order, letter + order} - {""})
+            for name, credit in credits.items():
+                tally.hits[name] += credit
+        return row
+
+
+def _laid_out(task: str, way: Way, letter: str, labels: str, seed: str) -> dict[str, str]:
+    """`labels` names the pieces in their true order, and so is the right option of `s` and `c`."""
+    spelt = ["".join(labels[place] for place in order) for order in way.orders]
+    right, *wrong = spelt or [piece.text for piece in way.pieces]
+    options = shuffled(wrong, f"{seed} options")
+    options.insert(LETTERS.index(letter), right)
+    by_letter = dict(zip(LETTERS, options, strict=True))
+    if task == "p":
+        return {"context": way.around[0].text, **by_letter, "label": letter}
+    pieces = "\n".join(f"**{label}**: {way.pieces[labels.index(label)].text}" for label in sorted(labels))
+    holes = f" {MASK} ".join(piece.text for piece in way.around).strip()
+    passage = {"shuffled_text": pieces} if task == "s" else {"text_with_holes": holes, "text_candidates": pieces}
+    return {**passage, **by_letter, "label": f"Selection {LETTERS.index(letter) + 1}"}

@@ -1,0 +1,133 @@
+"""One build, in the steps that the flow's tasks take."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from datetime import date
+from io import BufferedRandom
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import orjson
+
+from rolleval.benchmarks.arxivroll import GENERATOR
+from rolleval.benchmarks.arxivroll_repairs import SOUND_KEYS
+from rolleval.errors import InputError
+from rolleval.snapshots.build.balance import Balancer
+from rolleval.snapshots.build.card import MARK, SnapshotManifest, SubsetFile, card_of, credit_of, tallied
+from rolleval.snapshots.build.drafts import Draft, drafts_of
+from rolleval.snapshots.build.pile import Pile
+from rolleval.snapshots.build.sentences import stretches_of
+from rolleval.snapshots.harvest.harvesting import papers_file
+from rolleval.snapshots.papers import Paper
+from rolleval.snapshots.settings import BuildSettings
+from rolleval.store.files import Store
+
+GENERATOR_VERSION = 1
+"""Raised whenever the same papers and seed would give other bytes."""
+MANIFEST_FILE = "manifest.json"
+
+_CARD_FILE = "README.md"
+
+
+class Build(ExitStack):
+    def __init__(self, papers: str, settings: BuildSettings, output: str) -> None:
+        super().__init__()
+        self.source, self.settings, self.target = papers_file(papers), settings, Store(output)
+        self._check_target()
+        self._scratch = Path(self.enter_context(TemporaryDirectory(prefix="rolleval-")))
+        self.pile = self.enter_context(closing(Pile(self._scratch)))
+        self._papers = self.pile.papers()
+        self._balancer = Balancer()
+        self._files: dict[str, BufferedRandom] = {}
+        self._generator = f"{GENERATOR}{GENERATOR_VERSION}"
+        self._licences, self._skipped = Counter[str](), Counter[str]()
+        self._dates = (date.max, date.min)
+
+    def read_papers(self) -> None:
+        self.pile.fill(self.source, self.settings.seed)
+
+    def cut(self, count: int) -> int:
+        """Makes the rows of the next papers, and returns how many."""
+        return sum(map(self._cut, islice(self._papers, count)))
+
+    def write(self) -> SnapshotManifest:
+        """The manifest comes last: a folder without one is unfinished."""
+        if not self._files:
+            raise InputError(f"no paper in {self.source} gives a row: {tallied(self._skipped)}")
+        manifest = self._manifest()
+        with (card := self._scratch / _CARD_FILE).open("w", encoding="utf-8") as file:
+            file.write(card_of(manifest))
+            file.writelines(self.pile.credits())
+        self.target.put_file(_CARD_FILE, card)
+        self.target.delete([MANIFEST_FILE, *(name for name in self._earlier_rows() if name[:-6] not in self._files)])
+        for subset in manifest.subsets:
+            self.target.put_file(f"{subset}.jsonl", self._scratch / subset)
+        self.target.put_record(MANIFEST_FILE, manifest)
+        return manifest
+
+    def _cut(self, paper: Paper) -> int:
+        if not paper.domain:
+            self._skipped["in no known domain"] += 1
+            return 0
+        seed, count = f"{self.settings.seed} {paper.id}", 0
+        for task, drafts in drafts_of(stretches_of(paper.paragraphs), seed).items():
+            subset = f"{self.settings.release}_{paper.domain}_{task}"
+            for row in islice(self._rows(paper, subset, drafts, f"{seed} {task}"), self.settings.per_paper):
+                origin = {"paper": paper.id, "date": str(paper.date), "generator": self._generator, SOUND_KEYS: True}
+                if subset not in self._files:
+                    self._files[subset] = self.enter_context((self._scratch / subset).open("w+b"))
+                self._files[subset].write(orjson.dumps({**row, **origin}, option=orjson.OPT_APPEND_NEWLINE))
+                count += 1
+        if count:
+            self._licences[paper.license] += 1
+            self._dates = (min(self._dates[0], paper.date), max(self._dates[1], paper.date))
+            self.pile.credit(paper, credit_of(paper))
+        else:
+            self._skipped["no usable passage"] += 1
+        return count
+
+    def _rows(self, paper: Paper, subset: str, drafts: Iterator[Draft], seed: str) -> Iterator[dict[str, str]]:
+        for number, draft in enumerate(drafts):
+            is_new = not self.pile.is_anothers(paper, draft.passage)
+            if is_new and (row := self._balancer.row(draft, subset, f"{seed} {number}")):
+                self.pile.note(paper, draft.passage)
+                yield row
+
+    def _manifest(self) -> SnapshotManifest:
+        subsets = {}
+        for subset, file in sorted(self._files.items()):
+            file.seek(0)
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            subsets[subset] = SubsetFile(rows=self._balancer.subsets[subset].rows, sha256=digest)
+        return SnapshotManifest(
+            **dict(self.settings),
+            generator=self._generator,
+            papers=self._licences.total(),
+            skipped=dict(sorted((self._skipped + Counter({"listed twice": self.pile.listed_twice})).items())),
+            first_date=self._dates[0],
+            last_date=self._dates[1],
+            licences=dict(sorted(self._licences.items())),
+            rows=sum(own.rows for own in subsets.values()),
+            subsets=subsets,
+            baselines={task: own.baselines() for task, own in sorted(self._balancer.tasks.items()) if own.rows},
+        )
+
+    def _earlier_rows(self) -> list[str]:
+        return [
+            name for name in self.target.list("") if re.fullmatch(rf"{self.settings.release}_\w+_[scp]\.jsonl", name)
+        ]
+
+    def _check_target(self) -> None:
+        """A build replaces an earlier one of the same release, and nothing else."""
+        card = self.target.get(_CARD_FILE) or b""
+        if MARK.encode() in card and f"## {self.settings.release}:".encode() in card:
+            return
+        if taken := [*{_CARD_FILE, MANIFEST_FILE} & set(self.target.list("")), *self._earlier_rows()]:
+            raise InputError(
+                f"{self.target.locate(min(taken))} exists, and is not from a build of {self.settings.release}. "
+                "Give each release a folder of its own."
+            )

@@ -1,0 +1,103 @@
+"""A snapshot's manifest, and its dataset card."""
+
+from datetime import date
+
+import yaml
+
+from rolleval.benchmarks.arxivroll import TASK_NAMES
+from rolleval.report.figures import plain_percent
+from rolleval.report.sheets import MarkdownSheet, Sheet, escaped
+from rolleval.results import Record
+from rolleval.snapshots.build.baselines import UNBALANCED
+from rolleval.snapshots.papers import OPEN_LICENCES, Paper
+from rolleval.text import counted, excerpt
+
+MARK = "home-built-by-rolleval"
+"""A tag on the card, by which a build knows its own folder."""
+
+_NEAR_CHANCE = 0.05
+_MOST_AUTHORS = 30
+
+
+class SubsetFile(Record):
+    rows: int
+    sha256: str
+
+
+class SnapshotManifest(Record):
+    release: str
+    generator: str
+    seed: int
+    per_paper: int
+    papers: int
+    """Those that gave a row."""
+    skipped: dict[str, int]
+    first_date: date
+    last_date: date
+    licences: dict[str, int]
+    rows: int
+    subsets: dict[str, SubsetFile]
+    baselines: dict[str, dict[str, float]]
+    """By task, then by name: the `acc` that each can expect."""
+
+
+def card_of(manifest: SnapshotManifest) -> str:
+    """All but the lines of its last table, which `credit_of` gives."""
+    configs = [
+        {"config_name": name, "data_files": [{"split": "train", "path": f"{name}.jsonl"}]} for name in manifest.subsets
+    ]
+    front = {"license": "other", "language": ["en"], "task_categories": ["multiple-choice"], "tags": [MARK]}
+    sheet = MarkdownSheet()
+    write_snapshot(sheet, manifest)
+    sheet.heading("Rows")
+    sheet.line(
+        "The layout is ArxivRollBench's. In `s` and `c` the keyed order, read left to right, restores the paper. "
+        "Each row also has `paper`, `date`, `generator` and `sound_keys`. "
+        "The text is the papers' own, under their licences."
+    )
+    sheet.heading("Papers")
+    sheet.table(["arXiv", "submitted", "licence", "title", "authors"], [], left=5)
+    return f"---\n{yaml.safe_dump({**front, 'configs': configs}, sort_keys=False)}---\n\n{sheet}"
+
+
+def credit_of(paper: Paper) -> str:
+    authors = ", ".join(paper.authors[:_MOST_AUTHORS]) + " et al." * (len(paper.authors) > _MOST_AUTHORS)
+    cells = (paper.id, str(paper.date), paper.license, paper.title, authors)
+    return f"| {' | '.join(escaped(excerpt(cell, 2000), in_table=True) for cell in cells)} |\n"
+
+
+def write_snapshot(sheet: Sheet, manifest: SnapshotManifest) -> None:
+    sheet.heading(f"{manifest.release}: a home-built snapshot in the layout of ArxivRollBench")
+    sheet.line("It is not a published release, and its scores do not compare with theirs.")
+    sheet.line(
+        f"{counted(manifest.rows, 'row')} from {counted(manifest.papers, 'paper')}, first submitted from "
+        f"{manifest.first_date} to {manifest.last_date}. Generator {manifest.generator}, seed {manifest.seed}, "
+        f"at most {manifest.per_paper} rows of each task from a paper."
+    )
+    if manifest.skipped:
+        sheet.line(f"Papers left out: {tallied(manifest.skipped)}.")
+    sheet.line(f"Licences: {tallied(manifest.licences)}.")
+    if closed := sum(count for name, count in manifest.licences.items() if not OPEN_LICENCES.fullmatch(name)):
+        sheet.line(f"Do not share these rows: the licence of {counted(closed, 'paper')} may not allow it.", "yellow")
+    tasks = [task for task in TASK_NAMES if task in manifest.baselines]
+    titles = [TASK_NAMES[task] for task in tasks]
+    domains = sorted({name.split("_", 1)[1][:-2] for name in manifest.subsets})
+    files = [[manifest.subsets.get(f"{manifest.release}_{domain}_{task}") for task in tasks] for domain in domains]
+    sheet.gap()
+    sheet.table(
+        ["rows", *titles],
+        [[d, *(f"{f.rows:,}" if f else "-" for f in own)] for d, own in zip(domains, files, strict=True)],
+    )
+    sheet.gap()
+    sheet.heading("Baselines that do not understand the text")
+    names = dict.fromkeys(name for task in tasks for name in manifest.baselines[task])
+    rows = [[name, *(plain_percent(manifest.baselines[task].get(name)) for task in tasks)] for name in names]
+    sheet.table(["acc, percent (chance is 25)", *titles], rows)
+    sheet.line(f"The generator steers all but {UNBALANCED}, which shows what another measure may still find.", "dim")
+    shares = ((task, name, share) for task in tasks for name, share in manifest.baselines[task].items())
+    if far := [f"{name} on {TASK_NAMES[task]}" for task, name, share in shares if abs(share - 0.25) > _NEAR_CHANCE]:
+        sheet.line(f"More than 5 points from chance: {', '.join(far)}.", "yellow")
+
+
+def tallied(counts: dict[str, int]) -> str:
+    return ", ".join(f"{excerpt(name, 80)} ({count:,})" for name, count in counts.items())

@@ -1,0 +1,180 @@
+"""The three tasks. A draft is one passage, with several ways to ask it, among which `balance` chooses."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence, Set
+from functools import cached_property
+from heapq import nlargest
+from itertools import combinations, pairwise, permutations
+from math import sqrt
+from typing import NamedTuple
+
+from rolleval.benchmarks.seeded import number_from, shuffled
+from rolleval.snapshots.build.sentences import Sentence
+
+Order = tuple[int, ...]
+"""Places in the true order, which is `(0, 1, 2)`."""
+
+_TRUE: Order = (0, 1, 2)
+_WRONG: list[Order] = list(permutations(_TRUE))[1:]
+_LEAST_PASSAGE_CHARS = 250
+_LEAST_CONTEXT_CHARS = 150
+_LENGTH_RATIO = 1.35
+_MOST_LIKENESS = 0.6
+_LONG_WORD_CHARS = 8
+_NEIGHBOURS = 3
+_CLOZE_MASKINGS = 4
+_MOST_WAYS = 30
+
+
+class Piece:
+    def __init__(self, sentences: Sequence[Sentence]) -> None:
+        self.sentences = sentences
+        self.text = " ".join(own.text for own in sentences)
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset().union(*(own.words for own in self.sentences))
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        return re.findall(r"\w+", self.text.lower())
+
+    @cached_property
+    def all_words(self) -> frozenset[str]:
+        return frozenset(self.tokens)
+
+    @cached_property
+    def long_words(self) -> frozenset[str]:
+        return frozenset(word for word in self.words if len(word) >= _LONG_WORD_CHARS)
+
+    @cached_property
+    def word_pairs(self) -> frozenset[tuple[str, str]]:
+        return frozenset(pairwise(self.tokens))
+
+    @cached_property
+    def trigrams(self) -> frozenset[tuple[str, ...]]:
+        text = self.text.lower()
+        return frozenset(zip(text, text[1:], text[2:], strict=False))
+
+
+class Way(NamedTuple):
+    """One way to ask a passage. The first option is the right one."""
+
+    pieces: Sequence[Piece]
+    """For `s` and `c` the three, in their true order. For `p` the options."""
+    around: Sequence[Piece]
+    """For `c` the four stretches about the masks, which may be empty. For `p` the context."""
+    orders: Sequence[Order] = ()
+
+
+class Draft(NamedTuple):
+    task: str
+    ways: list[Way]
+    passage: Sequence[Sentence]
+
+
+def overlap(first: Set[object], second: Set[object]) -> float:
+    return len(first & second) / sqrt(len(first) * len(second) or 1)
+
+
+def drafts_of(stretches: list[list[Sentence]], seed: str) -> dict[str, Iterator[Draft]]:
+    """By task. No two passages of one task share a sentence."""
+    options = _Options(stretches)
+    return {
+        "s": _drafts("s", stretches, (3, 4, 5, 6), _sequencing, seed),
+        "c": _drafts("c", stretches, (7, 6, 5), _cloze, seed),
+        "p": _drafts("p", stretches, (3, 4, 5), options.prediction, seed),
+    }
+
+
+def _drafts(
+    task: str,
+    stretches: list[list[Sentence]],
+    sizes: Sequence[int],
+    ways_of: Callable[[list[Sentence], str], list[Way]],
+    seed: str,
+) -> Iterator[Draft]:
+    used: set[Sentence] = set()
+    starts = [(stretch, start) for stretch in stretches for start in range(len(stretch) - min(sizes) + 1)]
+    for number, (stretch, start) in enumerate(shuffled(starts, f"{seed} {task}")):
+        fitting = [
+            size for size in sizes if start + size <= len(stretch) and used.isdisjoint(stretch[start : start + size])
+        ]
+        if fitting:
+            own_seed = f"{seed} {task} {number}"
+            passage = stretch[start : start + fitting[number_from(own_seed, len(fitting))]]
+            if sum(len(own.text) for own in passage) >= _LEAST_PASSAGE_CHARS and (ways := ways_of(passage, own_seed)):
+                used.update(passage)
+                yield Draft(task, shuffled(ways, own_seed)[:_MOST_WAYS], passage)
+
+
+def _with_orders(pieces: Sequence[Piece], around: Sequence[Piece] = ()) -> list[Way]:
+    if any(overlap(first.words, second.words) > _MOST_LIKENESS for first, second in combinations(pieces, 2)):
+        return []
+    return [Way(tuple(pieces), tuple(around), (_TRUE, *wrong)) for wrong in combinations(_WRONG, 3)]
+
+
+def _sequencing(passage: list[Sentence], seed: str) -> list[Way]:
+    # The longer pieces may be any of the three, so a piece's length says nothing of its place.
+    first, second, _ = shuffled(((len(passage) + extra) // 3 for extra in range(3)), seed)
+    return _with_orders(
+        [Piece(passage[:first]), Piece(passage[first : first + second]), Piece(passage[first + second :])]
+    )
+
+
+def _cloze(passage: list[Sentence], seed: str) -> list[Way]:
+    ways = []
+    apart = [own for own in combinations(range(len(passage)), 3) if own[1] - own[0] > 1 and own[2] - own[1] > 1]
+    for masks in shuffled(apart, seed)[:_CLOZE_MASKINGS]:
+        bounds = zip((-1, *masks), (*masks, len(passage)), strict=True)
+        around = [Piece(passage[before + 1 : after]) for before, after in bounds]
+        ways += _with_orders([Piece(passage[mask : mask + 1]) for mask in masks], around)
+    return ways
+
+
+class _Options:
+    """A paper's stretches of one and of two sentences."""
+
+    def __init__(self, stretches: list[list[Sentence]]) -> None:
+        # An answer never opens a paragraph, and a sentence that does reads otherwise.
+        self._by_size = {
+            size: [
+                Piece(stretch[start : start + size])
+                for stretch in stretches
+                for start in range(stretch[0].opens_paragraph, len(stretch) - size + 1)
+            ]
+            for size in (1, 2)
+        }
+        self._following = {own: after for stretch in stretches for own, after in pairwise(stretch)}
+
+    def prediction(self, passage: list[Sentence], _: str) -> list[Way]:
+        size = 1 if len(passage) == 3 else 2
+        context, answer = Piece(passage[:-size]), Piece(passage[-size:])
+        if len(context.text) < _LEAST_CONTEXT_CHARS or not (own := overlap(answer.words, context.words)):
+            return []
+        # What comes right after the answer would follow the context nearly as well.
+        taken = {*passage, self._following.get(passage[-1])}
+        scored = [
+            (score, piece)
+            for piece in self._by_size[size]
+            if 1 / _LENGTH_RATIO <= len(piece.text) / len(answer.text) <= _LENGTH_RATIO
+            and taken.isdisjoint(piece.sentences)
+            and 0 < (score := overlap(piece.words, context.words)) <= _MOST_LIKENESS
+            and overlap(piece.words, answer.words) <= _MOST_LIKENESS
+        ]
+        # Some share more words with the context than the answer does, and some fewer.
+        scored.sort(key=lambda entry: abs(entry[0] - own))
+        closer = [piece for score, piece in scored if score >= own][:_NEIGHBOURS]
+        farther = [piece for score, piece in scored if score < own][: 2 * _NEIGHBOURS - len(closer)]
+        echoes = nlargest(
+            2, (piece for _, piece in scored), lambda piece: overlap(piece.word_pairs, context.word_pairs)
+        )
+        trios = combinations(dict.fromkeys([*closer, *farther[: _NEIGHBOURS + 1], *echoes]), 3) if closer else ()
+        return [Way((answer, *trio), (context,)) for trio in trios if _are_distinct(trio)]
+
+
+def _are_distinct(pieces: Sequence[Piece]) -> bool:
+    return all(
+        set(first.sentences).isdisjoint(second.sentences) and overlap(first.words, second.words) <= _MOST_LIKENESS
+        for first, second in combinations(pieces, 2)
+    )

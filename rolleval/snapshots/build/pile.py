@@ -1,0 +1,100 @@
+"""The papers of a build, checked and kept on disk, so that memory does not grow with their number."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from pydantic_core import PydanticSerializationError
+
+from rolleval.benchmarks.base import BrokenRowError
+from rolleval.benchmarks.seeded import number_from
+from rolleval.benchmarks.sources.reading import LocalFile, open_rows
+from rolleval.errors import InputError
+from rolleval.snapshots.build.sentences import Sentence
+from rolleval.snapshots.papers import Paper, read_paper
+from rolleval.store.files import describe_failure, filesystem_of, is_remote
+
+_TABLES = """
+PRAGMA journal_mode = OFF;
+PRAGMA synchronous = OFF;
+CREATE TABLE papers (id TEXT PRIMARY KEY, turn INTEGER, paper TEXT);
+CREATE INDEX turns ON papers (turn, id);
+CREATE TABLE sentences (gist BLOB PRIMARY KEY, paper TEXT) WITHOUT ROWID;
+CREATE TABLE credits (id TEXT PRIMARY KEY, line TEXT) WITHOUT ROWID;
+"""
+
+
+class Pile:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._database = sqlite3.connect(scratch / "papers.db", check_same_thread=False)
+        self._database.executescript(_TABLES)
+        self.size = 0
+        self.listed_twice = 0
+
+    def close(self) -> None:
+        self._database.close()
+
+    def fill(self, location: str, seed: int) -> None:
+        try:
+            with ExitStack() as stack:
+                rows = open_rows(LocalFile(self._local(location), location), (), stack)
+                try:
+                    for raw in rows:
+                        self._add(read_paper(raw), seed)
+                except BrokenRowError as error:
+                    raise InputError(f"{location}, {rows.place}: {error}") from None
+        except OSError as error:
+            raise InputError(f"cannot read the papers at {location}: {error.strerror or error}") from None
+        if not self.size:
+            raise InputError(f"{location} has no papers")
+
+    def papers(self) -> Iterator[Paper]:
+        """In an order that the seed fixes, whatever the file's. So a subset's first rows are a random sample."""
+        for (text,) in self._database.execute("SELECT paper FROM papers ORDER BY turn, id"):
+            yield Paper.model_validate_json(text)
+
+    def is_anothers(self, paper: Paper, passage: Sequence[Sentence]) -> bool:
+        """Whether a row of another paper has one of these sentences."""
+        query = f"SELECT 1 FROM sentences WHERE paper != ? AND gist IN ({','.join('?' * len(passage))})"
+        return bool(self._database.execute(query, [paper.id, *map(_digest, passage)]).fetchone())
+
+    def note(self, paper: Paper, passage: Sequence[Sentence]) -> None:
+        self._database.executemany(
+            "INSERT OR IGNORE INTO sentences VALUES (?, ?)", [(_digest(own), paper.id) for own in passage]
+        )
+
+    def credit(self, paper: Paper, line: str) -> None:
+        self._database.execute("INSERT INTO credits VALUES (?, ?)", (paper.id, line))
+
+    def credits(self) -> Iterator[str]:
+        return (line for (line,) in self._database.execute("SELECT line FROM credits ORDER BY id"))
+
+    def _add(self, paper: Paper, seed: int) -> None:
+        try:
+            text = paper.model_dump_json()
+        except PydanticSerializationError:
+            raise BrokenRowError("the text has half of a UTF-16 surrogate pair, which is no character") from None
+        if known := self._database.execute("SELECT paper FROM papers WHERE id = ?", [paper.id]).fetchone():
+            if known[0] != text:
+                raise BrokenRowError(f"an earlier, different paper has the same id, {paper.id[:40]}")
+            self.listed_twice += 1
+            return
+        turn = number_from(f"{seed} {paper.id}", 1 << 62)
+        self._database.execute("INSERT INTO papers VALUES (?, ?, ?)", (paper.id, turn, text))
+        self.size += 1
+
+    def _local(self, location: str) -> Path:
+        if not is_remote(location):
+            return Path(location)
+        try:
+            filesystem_of(location).get_file(location, str(copy := self._scratch / "papers"))
+        except Exception as error:  # botocore's and aiohttp's errors share no narrower base
+            raise InputError(f"cannot read the papers at {location}: {describe_failure(error, location)}") from error
+        return copy
+
+
+def _digest(sentence: Sentence) -> bytes:
+    return hashlib.blake2b(sentence.gist.encode(), digest_size=12).digest()

@@ -1,0 +1,1 @@
+"""From a window of dates to a file of papers."""

@@ -1,0 +1,145 @@
+"""Choose among the listed papers, fetch their text, and write `papers.jsonl`."""
+
+import logging
+import time
+from collections import Counter
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rolleval.benchmarks.seeded import number_from
+from rolleval.errors import InputError
+from rolleval.inference.stop import Stop
+from rolleval.results import Record
+from rolleval.snapshots.harvest.arxiv import Arxiv, HarvestStoppedError, UnavailableError
+from rolleval.snapshots.harvest.listing import listed_papers
+from rolleval.snapshots.harvest.pages import paragraphs_of
+from rolleval.snapshots.papers import OPEN_LICENCES, Paper
+from rolleval.snapshots.settings import HarvestSettings
+from rolleval.store.files import Store, absolute_location
+from rolleval.text import counted, duration
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "papers.jsonl"
+
+_LEAST_CHARS = 1000
+_MOST_CHARS = 1_500_000
+_MOST_FAILURES_IN_A_ROW = 3
+_REPORT_SECONDS = 15
+
+
+class HarvestResult(Record):
+    output: str
+    listed: int
+    """First submitted in the window."""
+    papers: int
+    domains: dict[str, int]
+    licences: dict[str, int]
+    skipped: dict[str, int]
+    """By reason. With `papers` they add up to `listed`."""
+
+
+class _Text(Record):
+    paragraphs: list[str] | None
+    """None where arXiv has no HTML."""
+
+
+def papers_file(location: str) -> str:
+    location = absolute_location(location)
+    return (
+        location if location.lower().endswith((".jsonl", ".json", ".ndjson", ".parquet")) else f"{location}/{FILE_NAME}"
+    )
+
+
+def work_folder(output: str) -> Store:
+    folder, _, name = papers_file(output).rpartition("/")
+    return Store(f"{folder}/.{name}.harvest")
+
+
+def harvest(settings: HarvestSettings, output: str, stop: Stop) -> HarvestResult:
+    folder, _, name = papers_file(output).rpartition("/")
+    if not name.lower().endswith(".jsonl"):
+        raise InputError(f"--output takes a folder or a .jsonl file, not {name}")
+    if settings.first > min(settings.last, datetime.now(UTC).date()):
+        raise InputError(f"--from {settings.first} is after {'--until' if settings.first > settings.last else 'today'}")
+    target, work = Store(folder or "/"), work_folder(output)
+    if work.get("begun") is None:
+        if name in target.list(""):
+            raise InputError(
+                f"{target.locate(name)} exists, and is not from a harvest. Move it, or give another --output"
+            )
+        work.put("begun", b"")
+    with Arxiv(stop) as arxiv, TemporaryDirectory(prefix="rolleval-") as scratch:
+        listed = listed_papers(arxiv, work, settings)
+        picker = _Picker(arxiv, work, settings, listed)
+        with (draft := Path(scratch, name)).open("w", encoding="utf-8") as file:
+            for paper in picker.candidates:
+                if whole := picker.take(paper):
+                    print(whole.model_dump_json(), file=file)
+        target.put_file(name, draft)
+    return HarvestResult(
+        output=target.locate(name),
+        listed=len(listed),
+        papers=picker.domains.total(),
+        domains=dict(sorted(picker.domains.items())),
+        licences=dict(picker.licences.most_common()),
+        skipped=dict(picker.skipped.most_common()),
+    )
+
+
+class _Picker:
+    def __init__(self, arxiv: Arxiv, work: Store, settings: HarvestSettings, listed: list[Paper]) -> None:
+        self._arxiv, self._work, self._settings = arxiv, work, settings
+        self.domains, self.licences, self.skipped = Counter[str](), Counter[str](), Counter[str]()
+        self.candidates: list[Paper] = []
+        # By hash, so that some of a domain are a random sample of it, and more of it include those.
+        for paper in sorted(listed, key=lambda own: number_from(own.id, 1 << 62)):
+            if paper.domain not in settings.domains:
+                self.skipped["in another domain"] += 1
+            elif settings.open_licences and not OPEN_LICENCES.fullmatch(paper.license):
+                self.skipped["licence not open"] += 1
+            else:
+                self.candidates.append(paper)
+        sizes = Counter(paper.domain for paper in self.candidates).values()
+        self._wanted = sum(min(size, settings.per_domain or size) for size in sizes)
+        self._failures = 0
+        self._reported = time.monotonic()
+        log.info("%s in the window. Fetching up to %s.", counted(len(listed), "paper"), self._left())
+
+    def take(self, paper: Paper) -> Paper | None:
+        domain = paper.domain or ""
+        if self.domains[domain] == self._settings.per_domain:
+            self.skipped["beyond --per-domain"] += 1
+            return None
+        found = self._text_of(paper)
+        if isinstance(found, str):
+            self.skipped[found] += 1
+            return None
+        self.domains[domain] += 1
+        self.licences[paper.license] += 1
+        if time.monotonic() - self._reported > _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            log.info("Have %s. To go: up to %s.", counted(self.domains.total(), "paper"), self._left())
+        return paper.model_copy(update={"paragraphs": found})
+
+    def _left(self) -> str:
+        left = self._wanted - self.domains.total()
+        return f"{left:,}, which takes {duration(left * self._arxiv.pause)} or more"
+
+    def _text_of(self, paper: Paper) -> list[str] | str:
+        """Or why it has none."""
+        if not (text := self._work.get_record(path := f"texts/{paper.id.replace('/', '-')}.json", _Text)):
+            try:
+                page = self._arxiv.get(f"{self._arxiv.html_url}/{paper.id}")
+            except UnavailableError as error:
+                if (failures := self._failures + 1) == _MOST_FAILURES_IN_A_ROW:
+                    raise HarvestStoppedError(f"{failures} pages in a row failed. The last: {error}") from None
+                self._failures = failures
+                return "page failed to load"
+            self._failures = 0
+            self._work.put_record(path, text := _Text(paragraphs=None if page is None else paragraphs_of(page)))
+        if text.paragraphs is None:
+            return "no HTML version"
+        size = sum(map(len, text.paragraphs))
+        return "too little text" if size < _LEAST_CHARS else "too long" if size > _MOST_CHARS else text.paragraphs

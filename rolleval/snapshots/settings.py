@@ -1,0 +1,44 @@
+"""What a user can ask of a harvest and of a build."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from rolleval.benchmarks.arxivroll_names import RELEASE
+from rolleval.config import Count, FirstDay, LastDay, Names, Options
+from rolleval.snapshots.papers import DOMAINS
+
+
+def _domains(names: list[str]) -> list[str]:
+    domains = sorted({name.replace("-", "_") for name in names})
+    if unknown := [domain for domain in domains if domain not in DOMAINS]:
+        raise ValueError(f"has {unknown[0]!r}, which is not one of {', '.join(DOMAINS)}")
+    return domains or list(DOMAINS)
+
+
+def _release(name: str) -> str:
+    if not re.fullmatch(RELEASE, name.lower(), re.ASCII):
+        raise ValueError("must be a year and a letter, such as 2026b, or a year and a month, such as 2026m11")
+    return name.lower()
+
+
+class Selection(Options):
+    domains: Annotated[Names, AfterValidator(_domains)] = list(DOMAINS)
+    per_domain: Annotated[Count, Field(ge=1)] | None = None
+    open_licences: bool = False
+
+
+class HarvestSettings(Selection):
+    first: FirstDay
+    last: LastDay
+
+
+class Cutting(Options):
+    seed: Count = Field(default=0, ge=0, lt=2**63)
+    per_paper: Count = Field(default=4, ge=1, le=100)
+    """The most rows of each task."""
+
+
+class BuildSettings(Cutting):
+    release: Annotated[str, AfterValidator(_release)]
