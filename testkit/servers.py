@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import fsspec
@@ -30,6 +30,20 @@ def moto_server() -> Iterator[str]:
 
 @contextmanager
 def seaweedfs_server(weed: str) -> Iterator[str]:
+    """Now and then its master never comes up, perhaps as one of its eight ports was taken. It is then started anew."""
+    with ExitStack() as stack:
+        for is_last in (False, False, True):
+            try:
+                url = stack.enter_context(_seaweedfs(weed, _STARTUP_SECONDS if is_last else 45))
+                break
+            except RuntimeError:
+                if is_last:
+                    raise
+        yield url
+
+
+@contextmanager
+def _seaweedfs(weed: str, seconds: float) -> Iterator[str]:
     with ChildServer() as server:
         credentials = {"accessKey": QUIET["AWS_ACCESS_KEY_ID"], "secretKey": QUIET["AWS_SECRET_ACCESS_KEY"]}
         identity = {"name": "testkit", "credentials": [credentials], "actions": ["Admin", "Read", "Write", "List"]}
@@ -44,7 +58,7 @@ def seaweedfs_server(weed: str) -> Iterator[str]:
             *("-s3.config=s3.json", "-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"),
         ]
         server.start(command, os.environ)
-        yield _with_bucket(server)
+        yield _with_bucket(server, seconds)
 
 
 @contextmanager
@@ -93,7 +107,7 @@ def mlflow_server(program: Path) -> Iterator[str]:
         yield f"http://{HOST}:{server.port}"
 
 
-def _with_bucket(server: ChildServer) -> str:
+def _with_bucket(server: ChildServer, seconds: float = _STARTUP_SECONDS) -> str:
     url = f"http://{HOST}:{server.port}"
     s3 = fsspec.filesystem("s3", endpoint_url=url, use_listings_cache=False, skip_instance_cache=True)
 
@@ -105,12 +119,12 @@ def _with_bucket(server: ChildServer) -> str:
             return True
         return False
 
-    wait_for(server, takes_writes)
+    wait_for(server, takes_writes, seconds)
     return url
 
 
-def wait_for(server: ChildServer, is_ready: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _STARTUP_SECONDS
+def wait_for(server: ChildServer, is_ready: Callable[[], bool], seconds: float = _STARTUP_SECONDS) -> None:
+    deadline = time.monotonic() + seconds
     while not is_ready():
         if server.has_exited or time.monotonic() > deadline:
             raise RuntimeError("the server did not start:\n" + "\n".join(server.log_lines()[-20:]))

@@ -128,6 +128,12 @@ def test_the_same_papers_and_seed_give_the_same_bytes_also_on_s3(cli, prefect, b
     assert again["2026b_cs_s.jsonl"] not in first["2026b_cs_s.jsonl"]
 
 
+@pytest.mark.parametrize("seed", range(1, 4))
+def test_balancing_starves_no_task(build, seed):
+    manifest = build(shared("data/papers/papers.jsonl"), "out", seed=seed)
+    assert min(sum(own.rows for name, own in manifest.subsets.items() if name[-1] == task) for task in "scp") > 100
+
+
 def test_text_that_another_paper_has_is_asked_once(build, tmp_path):
     (paper,) = papers(1, 3)
     twins = [paper, paper, paper | {"id": "2609.99999", "license": "arXiv non-exclusive 1.0"}]

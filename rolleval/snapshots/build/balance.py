@@ -14,9 +14,11 @@ MASK = "<|MaskedSetence|>"
 """As the benchmark spells it."""
 
 _CHANCE = 1 / len(LETTERS)
-# A draft is dropped if even its best way leaves a baseline this many right answers further from chance than allowed.
+# A baseline may stray from chance by this many right answers, and this share of the rows.
 _SLACK_ROWS = 1.5
 _ALLOWED = 0.015
+# So that papers which leave no choice still give rows. The card then shows the shortcut.
+_MOST_DROPS_IN_A_ROW = 12
 
 
 class Tally:
@@ -24,6 +26,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.rows = 0
+        self.dropped_in_a_row = 0
         self.keys = Counter[str]()
         """By letter, by order, and by both."""
         self.hits: dict[str, float] = defaultdict(float)
@@ -49,7 +52,7 @@ class Balancer:
         self.subsets: dict[str, Tally] = defaultdict(Tally)
 
     def row(self, draft: Draft, subset: str, seed: str) -> dict[str, str] | None:
-        """None for a draft that would give a shortcut away, however it is asked."""
+        """None for a draft that, however it is asked, takes the baselines further beyond their limit."""
         task, own = tallies = self.tasks[draft.task], self.subsets[subset]
         baselines, strays = Baselines(), task.strays()
         # The task and the subset count alike.
@@ -58,9 +61,10 @@ class Balancer:
             ((way, baselines.balanced(way)) for way in draft.ways), key=lambda entry: dist(entry[1], debts)
         )
         limit = _SLACK_ROWS + _ALLOWED * task.rows
-        for stray, chance in zip(strays, chances, strict=True):
-            if abs(stray + chance) > limit and (stray + chance) * (chance - _CHANCE) > 0:
-                return None
+        before, after = (_excess(strays, own, limit) for own in ([_CHANCE] * len(chances), chances))
+        task.dropped_in_a_row = task.dropped_in_a_row + 1 if after > before + 1e-9 else 0
+        if task.dropped_in_a_row % _MOST_DROPS_IN_A_ROW:
+            return None
         letter, order = min(
             shuffled(product(LETTERS, ORDERS if way.orders else [""]), seed),
             key=lambda key: (
@@ -77,6 +81,10 @@ class Balancer:
             for name, credit in credits.items():
                 tally.hits[name] += credit
         return row
+
+
+def _excess(strays: list[float], chances: list[float], limit: float) -> float:
+    return sum(max(0.0, abs(stray + chance) - limit) ** 2 for stray, chance in zip(strays, chances, strict=True))
 
 
 def _laid_out(task: str, way: Way, letter: str, labels: str, seed: str) -> dict[str, str]:
