@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -17,8 +19,22 @@ def excerpt(text: str, limit: int = 400) -> str:
     return printable(line if len(line) <= limit else line[:limit] + "…")
 
 
+def shortened(names: Sequence[str], most: int) -> list[str]:
+    """Each in about `most` characters, and no two alike. What they all begin with goes first, and then the middle."""
+    names = [excerpt(name, 1000) for name in names]
+    if len(names) > 1 and max(map(len, names)) > most:
+        start = re.sub(r"[^/ _-]*$", "", commonprefix(names))  # noqa: RUF071 (names, not paths)
+        names = ["…" + name[len(start) :] for name in names] if len(start) > 3 else names
+    cut = [name if len(name) <= most else f"{name[: most // 3]}…{name[most // 3 + 1 - most :]}" for name in names]
+    return [name if cut.count(name) == 1 else f"{name} ({place})" for place, name in enumerate(cut, 1)]
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tallied(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{excerpt(name, 80)} ({count:,})" for name, count in counts.items())
 
 
 def dollars(amount: float | None) -> str:

@@ -11,7 +11,7 @@ from rolleval.cli.options import JsonFlag, Words
 from rolleval.config import validated
 from rolleval.report.sheets import TerminalSheet
 from rolleval.report.terminal import say
-from rolleval.text import counted
+from rolleval.text import counted, tallied
 
 
 def harvest(
@@ -31,7 +31,6 @@ def harvest(
     Exit status: 0 done, 1 cut short, 2 bad input.
     """
     from rolleval.inference.stop import Stop
-    from rolleval.snapshots.build.card import tallied
     from rolleval.snapshots.harvest import harvesting
     from rolleval.snapshots.harvest.arxiv import HarvestStoppedError
     from rolleval.snapshots.settings import HarvestSettings
@@ -41,7 +40,7 @@ def harvest(
     try:
         found = harvesting.harvest(settings, target, Stop())
     except HarvestStoppedError as error:
-        say(output.notices, f"rolleval: {error}. Run the same command again to go on.", "yellow")
+        say(output.notices, f"rolleval: {error}. Run the same command again to go on from here.", "yellow")
         return output.INCOMPLETE
     if json:
         output.print_json(found.model_dump(mode="json"))

@@ -5,7 +5,6 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from rolleval.analysis.runs import leaderboard_runs
-from rolleval.errors import RollevalError
 from rolleval.report.leaderboard import leaderboard_markdown
 from rolleval.results import BenchmarkResult, RunResult
 from rolleval.rolling.agenda import Agenda, Turn, answers_since
@@ -41,7 +40,7 @@ def save_pages(store: Store, board: Leaderboard) -> None:
     names = [entry.name + " (behind)" * entry.is_behind for entry in board.entries]
     try:
         page = report_page(leaderboard_runs(store, board), names=names, title=f"Leaderboard {board.watch}")
-    except RollevalError as error:
+    except Exception as error:  # the scores and the news must not wait for a fault of the page
         log.warning("The leaderboard's report was not updated: %s", error)
     else:
         store.put(leaderboard_path(board.watch, "html"), page.encode())

@@ -10,7 +10,7 @@ from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringConstraints, model_validator
 
 from rolleval.config import Count, FirstDay, Options
-from rolleval.snapshots.settings import Cutting, Selection
+from rolleval.snapshots.settings import ANNOUNCED_WITHIN, Cutting, Selection
 
 Event = Literal["failure", "snapshot", "drop"]
 
@@ -116,7 +116,7 @@ class Notify(Options):
 class Snapshots(Selection, Cutting):
     first: FirstDay | None = Field(default=None, alias="from")
     per_domain: Count = Field(default=100, ge=1)
-    lag: _Duration = timedelta(days=5)
+    lag: _Duration = ANNOUNCED_WITHIN
     """After a month's end, until its last papers have been announced."""
     output: Annotated[str, StringConstraints(min_length=1)]
 

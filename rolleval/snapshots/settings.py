@@ -1,6 +1,7 @@
 """What a user can ask of a harvest and of a build."""
 
 import re
+from datetime import timedelta
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -8,6 +9,9 @@ from pydantic import AfterValidator, Field
 from rolleval.benchmarks.arxivroll_names import RELEASE
 from rolleval.config import Count, FirstDay, LastDay, Names, Options
 from rolleval.snapshots.papers import DOMAINS
+
+ANNOUNCED_WITHIN = timedelta(days=7)
+"""Of its submission, a paper is usually listed."""
 
 
 def _domains(names: list[str]) -> list[str]:

@@ -5,11 +5,11 @@ import logging
 from rolleval.inference.stop import Stop
 from rolleval.rolling.months import Month
 from rolleval.snapshots.build.building import Build
-from rolleval.snapshots.build.card import SnapshotManifest, tallied
+from rolleval.snapshots.build.card import SnapshotManifest
 from rolleval.snapshots.harvest.harvesting import FILE_NAME, harvest, work_folder
 from rolleval.store.files import Store
 from rolleval.tasks.steps import step
-from rolleval.text import counted
+from rolleval.text import counted, tallied
 
 log = logging.getLogger(__name__)
 

@@ -60,7 +60,8 @@ class Viewer:
                 raise InputError(f"there is no leaderboard {watch}")
             chosen, names = leaderboard_runs(self._store, board), [entry.name for entry in board.entries]
         else:
-            references = sorted(set(request.query.getall("run", [])))
+            references = list(dict.fromkeys(request.query.getall("run", [])))
+            references = sorted(references) if "oldest_first" in request.query else references
             chosen = [opened_run(self._store, reference) for reference in references]
         if not chosen:
             raise InputError("choose at least one run")

@@ -15,7 +15,7 @@ from rolleval.store.files import open_store
 from testkit.endpoint import completion, error
 from testkit.rows import write_rows
 from tests.report.conftest import MARKUP
-from tests.support import FULL, files_in, finish, samples_of, start, toml
+from tests.support import FULL, files_in, finish, samples_of, start, toml, write_jsonl
 
 
 def check_figures(page, metrics):
@@ -113,7 +113,7 @@ def test_several_runs_show_ties_differences_and_rows_side_by_side(evaluate, mode
     cloze = compared["groups"]["task"]["c"]
     row = page.locator(".change").last.locator("tr", has_text="task cloze").locator("td").all_text_contents()
     assert row[:3] == [f"-90.0 [{100 * cloze['low']:+.1f}, {100 * cloze['high']:+.1f}]", "0", "9"]
-    assert "_poor </script>" in page.get_by_label("Accuracy against cost").text_content()
+    assert "_poor </script…><!-- $\\frac{a}{b}$" in page.get_by_label("Accuracy against cost").text_content()
     check_side_by_side(page)
     cli("report", ids[0], ids[3], "--store", store)
     assert visit(tmp_path / "rolleval-report.html").locator(".rank").all_text_contents() == ["1", "1"]
@@ -159,6 +159,19 @@ def test_a_large_run_embeds_every_kind_of_row_within_the_size(evaluate, endpoint
     (cut,) = (row["sides"][0]["reply"] for row in rows if row["row_id"] == 2050)
     assert ("14,003 characters left out" in cut, cut.endswith("end")) == (True, True)
     assert 30_000 < len(embedding.for_script(embedding.embedded_rows(runs, [], 60_000))) <= 60_000
+
+
+def test_own_sets_keep_their_names_and_long_names_stay_apart(evaluate, cli, store, tmp_path, visit):
+    ids = []
+    for size, groups in (("8B", {"task": "s", "release": "v1"}), ("70B", {"task": "s"})):
+        rows = [{"question": f"Q{n}?", "choices": ["x", "y"], "answer": "A", **groups} for n in range(9)]
+        data = {"mine": write_jsonl(tmp_path / f"{size}.jsonl", rows)}
+        ids.append(evaluate(model=f"meta-llama/Meta-Llama-3.1-{size}-Instruct", datasets="mine", data=data, repeats=2))
+    assert "sequencing" not in visit(ids[0].report).inner_text("main")
+    assert cli("report", *(result.run_id for result in ids), "--store", store).returncode == 0
+    page = visit(tmp_path / "rolleval-report.html")
+    assert {"…8B-Instruct", "…70B-Instruct"} <= set(page.locator("svg text").all_text_contents())
+    assert all(words in page.inner_text("#scores") for words in ("mine: ", "Asked with 2 repeats."))
 
 
 def test_the_command_in_a_report_gives_the_same_run(evaluate, cli, visit, endpoint):

@@ -92,6 +92,16 @@ def test_no_shallow_solver_beats_chance(real, task, side):
         assert abs(fmean(credits) - 0.25) <= 0.05, name
 
 
+@pytest.mark.parametrize("task", "sc")
+def test_the_options_alone_give_nothing_away(real, task):
+    credits = []
+    for row in (row for row in real[2] if row["task"] == task):
+        offered = [row[letter] for letter in "ABCD"]
+        mirrored = [order for order in offered if order[::-1] in offered]
+        credits.append((row[key_of(row)] in mirrored) / len(mirrored))
+    assert abs(fmean(credits) - 0.25) <= 0.03
+
+
 def test_the_card_has_the_baselines_and_credits_every_paper(real):
     folder, manifest, rows, sources = real
     card = (folder / "README.md").read_text()
@@ -171,6 +181,7 @@ def test_bad_input_is_one_message_and_writes_nothing(cli, tmp_path, change, flag
     [
         ["Smith et al. Showed this in Fig. 3 and Eq. (4).", "It holds, e.g. For U.S. Data.", "Why?", "Nobody knows."],
         ["Let $f(x) = 0. X$ be as in J. R. Smith.", "$f$ is small (see Sec. A. It has more).", "So 3.5 is less."],
+        ["See Table. REF and Appx. B for Phys. Rev. Lett. And more.", "It is on the table.", "So it is."],
         ["It costs \\$5.", "It was shown.[25]", "[3] agree.", "“Yes.”", "Ёж is approx. Two."],
     ],
 )

@@ -25,7 +25,7 @@ We have \begin{equation}E=mc^2\end{equation} where $c$ is fast.
 \begin{table}\begin{tabular}{p{3cm}}A cell.\end{tabular}\end{table}
 
 BODY
-\section*{Acknowledgements} Thanks.
+\appendix\section{Acknowledgments and Disclosure of Funding} Thanks.
 \begin{thebibliography}{9}\bibitem{a} A book.\end{thebibliography}\end{document}"""
 
 
@@ -110,13 +110,28 @@ def test_a_harvest_resumes_past_an_expired_token_and_fetches_no_page_twice(cli, 
     assert (cli(*command).json()["papers"], len(pages_served()), len(set(pages_served()))) == (4, 7, 6)
 
 
+def test_a_maintenance_page_is_not_kept_and_no_harvest_replaces_another(cli, arxiv, tmp_path):
+    arxiv.fault = lambda request: web.Response(text="Back soon.") if request.path != "/oai" else None
+    assert cli("snapshot", "harvest", *NOVEMBER, "--output", "out").returncode == 1
+    arxiv.fault = lambda _: None
+    empty = cli("snapshot", "harvest", "--from", "2020-01", "--until", "2020-01", "--output", "out")
+    assert (empty.returncode, "lists none" in empty.stderr, (tmp_path / "out/papers.jsonl").exists()) == (
+        1,
+        True,
+        False,
+    )
+    assert cli("snapshot", "harvest", *NOVEMBER, "--output", "out", "--json").json()["papers"] == 4
+    other = cli("snapshot", "harvest", "--from", "2025-12", "--until", "2025-12", "--output", "out")
+    assert (other.returncode, "has the papers of 2025-11-01 to 2025-11-30" in other.stderr) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--from", "2025-12", "--until", "2025-11", "--output", "out"], "--from 2025-12-01 is after --until"),
         (["--from", "2025-02-30", "--until", "2025-11", "--output", "out"], "--from must be a day"),
         ([*NOVEMBER, "--output", "out", "--domains", "biology"], "--domains has 'biology'"),
-        ([*NOVEMBER, "--output", "mine.jsonl"], "mine.jsonl exists, and is not from a harvest"),
+        ([*NOVEMBER, "--output", "mine.jsonl"], "mine.jsonl exists already"),
     ],
 )
 def test_bad_input_asks_nothing(cli, arxiv, tmp_path, flags, message):

@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from rolleval.report.figures import Estimate
 from rolleval.results import LetterResult
-from rolleval.text import dollars, excerpt
+from rolleval.text import dollars, excerpt, shortened
 
 SERIES = 8
 
@@ -57,9 +57,12 @@ class Bounds(NamedTuple):
     ceiling: float | None
 
 
-def intervals(title: str, series: Series, bounds: Mapping[str, Bounds] = {}, *, is_change: bool = False) -> Markup:
+def intervals(
+    title: str, series: Series, bounds: Mapping[str, Bounds] = {}, *, is_change: bool = False, spans_all: bool = False
+) -> Markup:
     """A row for each label, with each series' value and interval."""
     labels = list(dict.fromkeys(label for own in series.values() for label in own))
+    ticks = shortened(labels, 23)
 
     def draw(axes: Axes) -> None:
         for number, (name, own) in enumerate(series.items()):
@@ -75,7 +78,7 @@ def intervals(title: str, series: Series, bounds: Mapping[str, Bounds] = {}, *, 
                     "markeredgewidth": 1.4,
                 }
                 axes.plot(*zip(*marks, strict=True), marker, fillstyle="none", label=side, clip_on=False, **style)
-        axes.set_yticks(range(len(labels)), [excerpt(label, 22) for label in labels])
+        axes.set_yticks(range(len(labels)), ticks)
         axes.set_ylim(len(labels) - 0.5, -0.5)
         axes.grid(axis="x")
         axes.xaxis.set_major_locator(_ticks(5))
@@ -85,12 +88,14 @@ def intervals(title: str, series: Series, bounds: Mapping[str, Bounds] = {}, *, 
         axes.set_xlabel("percentage points" if is_change else "percent")
         if is_change:
             axes.axvline(0, color=_COLOURS["muted"], linewidth=1)
-        elif bounds:
+        elif spans_all:
             axes.set_xlim(0, 100)
 
-    legend = [*series] * (len(series) > 1) + ["chance", "ceiling"] * bool(bounds)
+    legend = [*series] * (len(series) > 1) + [
+        side for side in Bounds._fields if any(getattr(own, side) for own in bounds.values())
+    ]
     height = len(labels) * max(_ROW, 11 * len(series) + 6)
-    return _svg(title, draw, height, _CHAR * min(23, max(map(len, labels))) + 14, legend)
+    return _svg(title, draw, height, _CHAR * max(map(len, ticks)) + 14, legend)
 
 
 def trend(title: str, series: Series, chance: float | None = None, divide: float | None = None) -> Markup:
@@ -186,7 +191,7 @@ def _percent_axis(axes: Axes, label: str) -> None:
 
 def _svg(title: str, draw: Callable[[Axes], None], height: float, left: float, legend: Sequence[str]) -> Markup:
     """The margins are reckoned here, since Matplotlib's own layout would take most of the time."""
-    names = [excerpt(name, 44) for name in legend]
+    names = shortened(legend, 44)
     columns = max(1, int(_WIDTH // (_CHAR * max(map(len, names), default=0) + 30)))
     top, bottom = 8 + _LEGEND_ROW * -(-len(names) // columns) + 6 * bool(names), 40
     whole, text = top + height + bottom, io.StringIO()

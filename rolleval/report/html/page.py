@@ -21,7 +21,7 @@ from rolleval.report.tables import ways_of_asking
 from rolleval.results import STATUSES
 from rolleval.scoring.paired import SIGNIFICANT
 from rolleval.store.samples import require_scores
-from rolleval.text import counted, excerpt, printable
+from rolleval.text import counted, excerpt, printable, shortened
 
 _FOLDER = Path(__file__).parent
 _MOST_PAGE_BYTES = 7_500_000
@@ -36,19 +36,26 @@ def report_page(
     labels = list(names) or _labels(runs)
     standings = standings_of(runs, against_leader=bool(names)) if len(runs) > 1 else []
     subsets = sorted({(b.name, s.name) for run in runs for b in run.manifest.benchmarks for s in b.subsets})
-    totals = [sum(own.samples for own in run.result.benchmarks.values()) for run in runs]
-    values = {"runs": runs, "labels": labels, "standings": standings, "is_served": bool(samples_url)}
+    short_labels = shortened(labels, 30)
+    values = {
+        "runs": runs,
+        "labels": labels,
+        "short_labels": short_labels,
+        "standings": standings,
+        "is_served": bool(samples_url),
+    }
     body = render("several.html" if standings else "one.html", **values)
     room = min(embedding.MOST_BYTES, _MOST_PAGE_BYTES - len(body.encode()))
     rows = None if samples_url else embedding.embedded_rows(runs, standings, room)
-    data = {"labels": labels, "subsets": subsets, "url": samples_url, "rows": rows}
+    data = {"labels": short_labels, "subsets": subsets, "url": samples_url, "rows": rows}
     return render(
         "report.html",
         **values,
         title=title or (f"{len(runs)} runs compared" if standings else labels[0]),
         body=Markup(body),
-        embedded=len(rows or ()),
-        total=max(totals),
+        embedded=sum(side is not None for row in rows or () for side in row["sides"]),
+        total=sum(own.samples for run in runs for own in run.result.benchmarks.values()),
+        has_variants=any(run.result.prompting.rotate or run.result.prompting.repeats > 1 for run in runs),
         most_chars=embedding.MOST_CHARS,
         data=Markup(embedding.for_script(data)),
     )

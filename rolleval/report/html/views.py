@@ -9,8 +9,10 @@ from markupsafe import Markup
 
 from rolleval.analysis.runs import Run
 from rolleval.analysis.standings import MOST_GROUPS, Change, Standings
-from rolleval.benchmarks.arxivroll import TASK_NAMES
+from rolleval.benchmarks.arxivroll import TASK_NAMES, ArxivRoll
 from rolleval.benchmarks.arxivroll_names import split_subset
+from rolleval.benchmarks.catalog import benchmark_named
+from rolleval.benchmarks.mera import Mera
 from rolleval.report.figures import METRIC_TITLES as TERMINAL_TITLES
 from rolleval.report.html import charts
 from rolleval.report.html.charts import Bounds
@@ -41,7 +43,9 @@ def headline(figures: BenchmarkResult, has_subsets: bool) -> Markup:
     tasks = _tasks(figures) if has_subsets else {}
     groups: dict[str, GroupResult] = {"all rows": figures, **(tasks if len(tasks) > 1 else {})}
     bounds = {label: Bounds(own.chance, own.ceiling) for label, own in groups.items()}
-    return charts.intervals("Scores between chance and the ceiling", _side_by_side(figures, groups), bounds)
+    return charts.intervals(
+        "Scores between chance and the ceiling", _side_by_side(figures, groups), bounds, spans_all=True
+    )
 
 
 def heat_maps(figures: BenchmarkResult) -> list[HeatMap]:
@@ -77,39 +81,50 @@ def by_month(figures: BenchmarkResult, cutoff: date | None) -> Markup:
     return charts.trend("Accuracy by month of submission", series, figures.chance, divide)
 
 
-def breakdowns(figures: BenchmarkResult) -> list[Breakdown]:
+def breakdowns(name: str, figures: BenchmarkResult) -> list[Breakdown]:
     def place(dimension: str) -> int:
         return _FIRST_DIMENSIONS.index(dimension) if dimension in _FIRST_DIMENSIONS else len(_FIRST_DIMENSIONS)
 
     found: list[Breakdown] = []
     for dimension in sorted(figures.groups, key=place):
-        groups, title = figures.groups[dimension], dimension_title(dimension)
+        groups, title = figures.groups[dimension], dimension_title(name, dimension)
         is_drawn = 1 < len(groups) <= MOST_GROUPS and sum(bool(own.chart) for own in found) < _MOST_DRAWN_GROUPS
         chart = charts.intervals(f"Scores by {title}", _side_by_side(figures, groups)) if is_drawn else None
         found.append(Breakdown(dimension, title, chart))
     return found
 
 
-def dimension_title(dimension: str) -> str:
-    return _DIMENSION_TITLES.get(dimension, dimension)
+def dimension_title(benchmark: str, dimension: str) -> str:
+    """The columns of a user's own set keep their names."""
+    return _DIMENSION_TITLES.get(dimension, dimension) if isinstance(benchmark_named(benchmark), Mera) else dimension
 
 
-def group_title(dimension: str, value: str) -> str:
-    return TASK_NAMES.get(value, value) if dimension == "task" else value
+def group_title(benchmark: str, dimension: str, value: str) -> str:
+    return TASK_NAMES[value] if dimension == "task" and benchmark_named(benchmark).has_subsets else value
+
+
+def benchmark_title(name: str, figures: BenchmarkResult) -> str:
+    return figures.title if isinstance(benchmark_named(name), Mera | ArxivRoll) else f"{name}: {figures.title}"
 
 
 def leaderboard(table: Standings, labels: Sequence[str]) -> Markup:
     scores = {labels[own.number]: own.figures.metrics["acc"] for own in table.placings}
-    return charts.intervals("Each run's accuracy, with its interval", {"acc": scores})
+    bounds = {labels[own.number]: Bounds(own.figures.chance, None) for own in table.placings}
+    return charts.intervals("Each run's accuracy, with its interval", {"acc": scores}, bounds)
 
 
-def changes_by_group(change: Change, label: str) -> Markup:
-    rows = {f"{dimension_title(d)} {group_title(d, value)}": own for (d, value), own in change.groups.items()}
+def changes_by_group(benchmark: str, change: Change, label: str) -> Markup:
+    rows = {
+        f"{dimension_title(benchmark, d)} {group_title(benchmark, d, value)}": own
+        for (d, value), own in change.groups.items()
+    }
     return charts.intervals(f"{label} less the baseline", {label: {"all rows": change.overall, **rows}}, is_change=True)
 
 
 def trends(table: Standings, labels: Sequence[str], dimension: str) -> Markup | None:
-    series = {labels[own.number]: _accs(own.figures.groups.get(dimension, {})) for own in table.placings}
+    if not benchmark_named(table.benchmark).has_subsets:
+        return None
+    series = {labels[own.number]: _accs(own.figures.groups[dimension]) for own in table.placings[: charts.SERIES]}
     if len({step for own in series.values() for step in own}) < 2:
         return None
     return charts.trend(f"Each run's accuracy by {dimension}", series, table.placings[0].figures.chance)

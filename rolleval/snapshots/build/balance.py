@@ -7,7 +7,7 @@ from math import dist
 from rolleval.benchmarks.arxivroll import LETTERS
 from rolleval.benchmarks.arxivroll_repairs import ORDERS
 from rolleval.benchmarks.seeded import shuffled
-from rolleval.snapshots.build.baselines import BALANCED, Baselines
+from rolleval.snapshots.build.baselines import Baselines, balanced_names
 from rolleval.snapshots.build.drafts import Draft, Way
 
 MASK = "<|MaskedSetence|>"
@@ -31,9 +31,9 @@ class Tally:
         """By letter, by order, and by both."""
         self.hits: dict[str, float] = defaultdict(float)
 
-    def strays(self) -> list[float]:
+    def strays(self, names: list[str]) -> list[float]:
         """How far from chance each balanced baseline would be, in right answers, after one more wrong one."""
-        return [self.hits[name] - _CHANCE * (self.rows + 1) for name in BALANCED]
+        return [self.hits[name] - _CHANCE * (self.rows + 1) for name in names]
 
     def baselines(self) -> dict[str, float]:
         letter = max(self.keys[own] for own in LETTERS) / self.rows
@@ -54,9 +54,10 @@ class Balancer:
     def row(self, draft: Draft, subset: str, seed: str) -> dict[str, str] | None:
         """None for a draft that, however it is asked, takes the baselines further beyond their limit."""
         task, own = tallies = self.tasks[draft.task], self.subsets[subset]
-        baselines, strays = Baselines(), task.strays()
+        baselines, names = Baselines(), balanced_names(bool(draft.ways[0].orders))
+        strays = task.strays(names)
         # The task and the subset count alike.
-        debts = [-(first + second) / 2 for first, second in zip(strays, own.strays(), strict=True)]
+        debts = [-(first + second) / 2 for first, second in zip(strays, own.strays(names), strict=True)]
         way, chances = min(
             ((way, baselines.balanced(way)) for way in draft.ways), key=lambda entry: dist(entry[1], debts)
         )
@@ -72,7 +73,7 @@ class Balancer:
             ),
         )
         row = _laid_out(draft.task, way, letter, order, seed)
-        credits = dict(zip(BALANCED, chances, strict=True)) | baselines.unbalanced(way)
+        credits = dict(zip(names, chances, strict=True)) | baselines.unbalanced(way)
         offered = {row[each] for each in LETTERS}
         credits |= {each: float(each == order) if each in offered else _CHANCE for each in ORDERS if order}
         for tally in tallies:

@@ -1,4 +1,4 @@
-"""What a solver gets who does not understand the text. Each measure is tried both ways: the most, and the least."""
+"""What a solver gets who does not understand the text. Each measure is tried for its most and its least."""
 
 import re
 from collections.abc import Callable, Sequence, Set
@@ -23,10 +23,22 @@ _SIZES: dict[str, Callable[[Piece], int]] = {
     "length": lambda piece: len(piece.text),
     "punctuation": lambda piece: len(_PUNCTUATION.findall(piece.text)),
 }
-_MEASURES = (*_OVERLAPS, *_SIZES, "likeness to the other options")
+_CONNECTIVE = re.compile(
+    r"(This|These|That|Those|It|Its|They|Their|Such|However|Thus|Hence|Therefore|Moreover|Furthermore|Also|Then|Next"
+    r"|Finally|Additionally|Consequently|Similarly|Instead|But|So|In (addition|contrast|particular)"
+    r"|For (example|instance))\b"
+)
 _ORDERS = list(permutations(range(3)))
 
-BALANCED = [f"{side} {name}" for name in _MEASURES for side in ("most", "least")]
+_ENDS = {"most": 0, "least": 3}
+_RANKS = {name: {"most": 0, "second most": 1, "least": 3} if "word overlap" in name else _ENDS for name in _OVERLAPS}
+_RANKS |= dict.fromkeys([*_SIZES, "opening connective", "likeness to the other options"], _ENDS)
+_RANKS_OF_ORDERS = {**_RANKS, "reverse on offer": _ENDS}
+
+
+@cache
+def balanced_names(has_orders: bool) -> list[str]:
+    return [f"{side} {name}" for name, sides in (_RANKS_OF_ORDERS if has_orders else _RANKS).items() for side in sides]
 
 
 class Baselines:
@@ -37,14 +49,16 @@ class Baselines:
         self._of_orders = cache(_measures_of_orders)
 
     def balanced(self, way: Way) -> list[float]:
-        """In the order of `BALANCED`."""
+        """In the order of `balanced_names`."""
         if way.orders:
             by_order = self._of_orders(way.pieces, way.around)
-            options, likeness = [by_order[order] for order in way.orders], _agreements(way.orders)
+            options, of_the_set = [by_order[order] for order in way.orders], _measures_of_offer(way.orders)
         else:
             options = [self._of_option(piece, way.around[0]) for piece in way.pieces]
             likeness = [sum(overlap(own.words, o.words) for o in way.pieces if o is not own) for own in way.pieces]
-        return [credit for scores in (*zip(*options, strict=True), likeness) for credit in _credits(scores)]
+            of_the_set = [likeness]
+        measures = zip((*zip(*options, strict=True), *of_the_set), _RANKS_OF_ORDERS.values(), strict=False)
+        return [credit for scores, sides in measures for credit in _credits(scores, sides)]
 
     def unbalanced(self, way: Way) -> dict[str, float]:
         features = attrgetter("long_words")
@@ -53,12 +67,12 @@ class Baselines:
             scores = [by_order[_ORDERS.index(order)] for order in way.orders]
         else:
             scores = [overlap(features(piece), features(way.around[0])) for piece in way.pieces]
-        return dict(zip((f"most {UNBALANCED}", f"least {UNBALANCED}"), _credits(scores), strict=True))
+        return dict(zip((f"most {UNBALANCED}", f"least {UNBALANCED}"), _credits(scores, _ENDS), strict=True))
 
 
 def _measures_of_option(option: Piece, context: Piece) -> list[float]:
     overlaps = [overlap(features(option), features(context)) for features in _OVERLAPS.values()]
-    return [*overlaps, *(size(option) for size in _SIZES.values())]
+    return [*overlaps, *(size(option) for size in _SIZES.values()), _opens_with_connective(option)]
 
 
 def _measures_of_orders(pieces: Sequence[Piece], around: Sequence[Piece]) -> dict[Order, Sequence[float]]:
@@ -67,7 +81,13 @@ def _measures_of_orders(pieces: Sequence[Piece], around: Sequence[Piece]) -> dic
     for size in _SIZES.values():
         sizes = [size(piece) for piece in pieces]
         measures.append([sizes[order[2]] - sizes[order[0]] for order in _ORDERS])
+    opens = [_opens_with_connective(piece) for piece in pieces]
+    measures.append([opens[order[0]] for order in _ORDERS])
     return dict(zip(_ORDERS, zip(*measures, strict=True), strict=True))
+
+
+def _opens_with_connective(piece: Piece) -> float:
+    return float(bool(_CONNECTIVE.match(piece.text)))
 
 
 def _coherence(pieces: Sequence[Piece], around: Sequence[Piece], features: _Features) -> list[float]:
@@ -79,12 +99,13 @@ def _coherence(pieces: Sequence[Piece], around: Sequence[Piece], features: _Feat
 
 
 @cache
-def _agreements(orders: Sequence[Order]) -> Sequence[float]:
-    return [sum(own[place] == other[place] for other in orders for place in range(3)) for own in orders]
+def _measures_of_offer(orders: Sequence[Order]) -> Sequence[Sequence[float]]:
+    agreements = [sum(own[place] == other[place] for other in orders for place in range(3)) for own in orders]
+    return agreements, [own[::-1] in orders for own in orders]
 
 
-def _credits(scores: Sequence[float]) -> tuple[float, float]:
-    """For the highest and for the lowest. A tie is broken at random."""
+def _credits(scores: Sequence[float], ranks: dict[str, int]) -> list[float]:
+    """The chance that the right option has each rank, with ties broken at random."""
     right = scores[0]
-    share = 1 / scores.count(right)
-    return share * (right == max(scores)), share * (right == min(scores))
+    above, tied = (scores[1] > right) + (scores[2] > right) + (scores[3] > right), scores.count(right)
+    return [(above <= rank < above + tied) / tied for rank in ranks.values()]

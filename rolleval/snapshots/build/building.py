@@ -17,7 +17,7 @@ from rolleval.benchmarks.arxivroll import GENERATOR
 from rolleval.benchmarks.arxivroll_repairs import SOUND_KEYS
 from rolleval.errors import InputError
 from rolleval.snapshots.build.balance import Balancer
-from rolleval.snapshots.build.card import MARK, SnapshotManifest, SubsetFile, card_of, credit_of, tallied
+from rolleval.snapshots.build.card import MARK, SnapshotManifest, SubsetFile, card_of, credit_of
 from rolleval.snapshots.build.drafts import Draft, drafts_of
 from rolleval.snapshots.build.pile import Pile
 from rolleval.snapshots.build.sentences import stretches_of
@@ -25,6 +25,7 @@ from rolleval.snapshots.harvest.harvesting import papers_file
 from rolleval.snapshots.papers import Paper
 from rolleval.snapshots.settings import BuildSettings
 from rolleval.store.files import Store
+from rolleval.text import tallied
 
 GENERATOR_VERSION = 1
 """Raised whenever the same papers and seed would give other bytes."""

@@ -10,7 +10,7 @@ from rolleval.report.sheets import MarkdownSheet, Sheet, escaped
 from rolleval.results import Record
 from rolleval.snapshots.build.baselines import UNBALANCED
 from rolleval.snapshots.papers import OPEN_LICENCES, Paper
-from rolleval.text import counted, excerpt
+from rolleval.text import counted, excerpt, tallied
 
 MARK = "home-built-by-rolleval"
 """A tag on the card, by which a build knows its own folder."""
@@ -97,7 +97,3 @@ def write_snapshot(sheet: Sheet, manifest: SnapshotManifest) -> None:
     shares = ((task, name, share) for task in tasks for name, share in manifest.baselines[task].items())
     if far := [f"{name} on {TASK_NAMES[task]}" for task, name, share in shares if abs(share - 0.25) > _NEAR_CHANCE]:
         sheet.line(f"More than 5 points from chance: {', '.join(far)}.", "yellow")
-
-
-def tallied(counts: dict[str, int]) -> str:
-    return ", ".join(f"{excerpt(name, 80)} ({count:,})" for name, count in counts.items())

@@ -12,13 +12,14 @@ _STOP = r"""[.?!]["”’')]*(?:\[[\d, –-]{1,40}\])*"""
 _END = re.compile(_STOP + r""" (?=["“‘(]?(?:[^\W\d_]|\0|\[\d))""")
 _ABBREVIATION = re.compile(
     r"(?:^|[ (\[~\-/])(?:al|figs?|eqn?s?|refs?|secs?|sects?|tabs?|ch|chap|app|thm|prop|def|lem|cor|alg|ex|nos?|vols?|pp"
-    r"|cf|vs|viz|resp|approx|ca|dr|prof|mr|mrs|ms|st|inc|ltd|co|jr|suppl?|(?:[^\W\d_]\.)+[^\W\d_]|ph\.d)$",
+    r"|cf|vs|viz|resp|approx|ca|dr|prof|mr|mrs|ms|st|inc|ltd|co|jr|suppl?|(?:[^\W\d_]\.)+[^\W\d_]|ph\.d|appx|exp|algo|phys|rev|lett"
+    r"|(?-i:Tables?|Figures?|Sections?|Appendix|Equations?))$",
     re.I,
 )
 _INITIAL = re.compile(r"(?:^|[ (\-])[A-Z]$")
 _WHOLE = re.compile(r"""["“‘]?[^\W\d_].*""" + _STOP)
 _NOT_PROSE = re.compile(
-    r"[\\{}$|=^_\x01-\x1f\ufffd\ud800-\udfff]|\*\*| [,.;:)]|[(\[] ?[)\],]|://"  # markup, and the holes that it left
+    r"[\\{}$|=^_\x01-\x1f\ufffd\ud800-\udfff]|\*\*| [,.;:)]|[(\[] ?[)\],]|://|^REF\b|\b[a-z]{2,7}:[a-zA-Z]"  # markup
     r"|\b(?:doi|arXiv):|\bpp\. ?\d|\b\d+ ?\(\d+\)[:,] ?\d|^(?:Table|Figure|Fig\.) \S+[:.] "  # references, captions
     r"|\bWe (?:would like to |also )?thank\b|\b(?:was|is) (?:partially |partly )?(?:supported|funded) (?:in part )?by\b"
 )

@@ -1,9 +1,10 @@
 """Choose among the listed papers, fetch their text, and write `papers.jsonl`."""
 
 import logging
+import os
 import time
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,7 +18,8 @@ from rolleval.snapshots.harvest.pages import paragraphs_of
 from rolleval.snapshots.papers import OPEN_LICENCES, Paper
 from rolleval.snapshots.settings import HarvestSettings
 from rolleval.store.files import Store, absolute_location
-from rolleval.text import counted, duration
+from rolleval.store.manifest import digest_of
+from rolleval.text import counted, duration, tallied
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +44,14 @@ class HarvestResult(Record):
 
 class _Text(Record):
     paragraphs: list[str] | None
-    """None where arXiv has no HTML."""
+    """None where arXiv had no HTML, which on another day it may have."""
+    fetched_on: date
 
 
 def papers_file(location: str) -> str:
     location = absolute_location(location)
-    return (
-        location if location.lower().endswith((".jsonl", ".json", ".ndjson", ".parquet")) else f"{location}/{FILE_NAME}"
-    )
+    is_file = location.lower().endswith((".jsonl", ".json", ".ndjson", ".parquet")) or os.path.isfile(location)  # noqa: PTH113
+    return location if is_file else f"{location}/{FILE_NAME}"
 
 
 def work_folder(output: str) -> Store:
@@ -64,12 +66,12 @@ def harvest(settings: HarvestSettings, output: str, stop: Stop) -> HarvestResult
     if settings.first > min(settings.last, datetime.now(UTC).date()):
         raise InputError(f"--from {settings.first} is after {'--until' if settings.first > settings.last else 'today'}")
     target, work = Store(folder or "/"), work_folder(output)
-    if work.get("begun") is None:
+    window, begun = f"{settings.first} to {settings.last}".encode(), work.get("window")
+    if begun != window:
         if name in target.list(""):
-            raise InputError(
-                f"{target.locate(name)} exists, and is not from a harvest. Move it, or give another --output"
-            )
-        work.put("begun", b"")
+            origin = f"has the papers of {begun.decode(errors='replace')}" if begun else "exists already"
+            raise InputError(f"{target.locate(name)} {origin}. Move it, or give another --output")
+        work.put("window", window)
     with Arxiv(stop) as arxiv, TemporaryDirectory(prefix="rolleval-") as scratch:
         listed = listed_papers(arxiv, work, settings)
         picker = _Picker(arxiv, work, settings, listed)
@@ -77,6 +79,9 @@ def harvest(settings: HarvestSettings, output: str, stop: Stop) -> HarvestResult
             for paper in picker.candidates:
                 if whole := picker.take(paper):
                     print(whole.model_dump_json(), file=file)
+        if not picker.domains:
+            reasons = tallied(picker.skipped) or "arXiv lists none in the window"
+            raise HarvestStoppedError(f"there is no paper to write: {reasons}")
         target.put_file(name, draft)
     return HarvestResult(
         output=target.locate(name),
@@ -112,15 +117,15 @@ class _Picker:
         if self.domains[domain] == self._settings.per_domain:
             self.skipped["beyond --per-domain"] += 1
             return None
+        if time.monotonic() - self._reported > _REPORT_SECONDS:
+            self._reported, have = time.monotonic(), counted(self.domains.total(), "paper")
+            log.info("Have %s, and skipped %d. To go: up to %s.", have, self.skipped.total(), self._left())
         found = self._text_of(paper)
         if isinstance(found, str):
             self.skipped[found] += 1
             return None
         self.domains[domain] += 1
         self.licences[paper.license] += 1
-        if time.monotonic() - self._reported > _REPORT_SECONDS:
-            self._reported = time.monotonic()
-            log.info("Have %s. To go: up to %s.", counted(self.domains.total(), "paper"), self._left())
         return paper.model_copy(update={"paragraphs": found})
 
     def _left(self) -> str:
@@ -129,16 +134,20 @@ class _Picker:
 
     def _text_of(self, paper: Paper) -> list[str] | str:
         """Or why it has none."""
-        if not (text := self._work.get_record(path := f"texts/{paper.id.replace('/', '-')}.json", _Text)):
+        url, today = f"{self._arxiv.html_url}/{paper.id}", datetime.now(UTC).date()
+        text = self._work.get_record(path := f"texts/{digest_of(url)}.json", _Text)
+        if not text or (text.paragraphs is None and text.fetched_on < today):
             try:
-                page = self._arxiv.get(f"{self._arxiv.html_url}/{paper.id}")
+                if (page := self._arxiv.get(url)) is not None and b"ltx_" not in page:
+                    raise UnavailableError(f"{url} is not a page of LaTeXML's")
             except UnavailableError as error:
                 if (failures := self._failures + 1) == _MOST_FAILURES_IN_A_ROW:
                     raise HarvestStoppedError(f"{failures} pages in a row failed. The last: {error}") from None
                 self._failures = failures
                 return "page failed to load"
             self._failures = 0
-            self._work.put_record(path, text := _Text(paragraphs=None if page is None else paragraphs_of(page)))
+            text = _Text(paragraphs=None if page is None else paragraphs_of(page), fetched_on=today)
+            self._work.put_record(path, text)
         if text.paragraphs is None:
             return "no HTML version"
         size = sum(map(len, text.paragraphs))

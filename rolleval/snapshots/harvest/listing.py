@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime
 from email.utils import parsedate_to_datetime
 from itertools import count
 from typing import Any
@@ -13,15 +13,13 @@ from lxml import etree
 from rolleval.results import Record
 from rolleval.snapshots.harvest.arxiv import Arxiv, HarvestStoppedError
 from rolleval.snapshots.papers import DOMAINS, UNKNOWN_LICENCE, Paper
-from rolleval.snapshots.settings import HarvestSettings
+from rolleval.snapshots.settings import ANNOUNCED_WITHIN, HarvestSettings
 from rolleval.store.files import Store
 from rolleval.store.manifest import digest_of
 from rolleval.text import excerpt
 
 log = logging.getLogger(__name__)
 
-# A paper is announced some days after it is submitted, so until then a window's listing is good for a day.
-_ANNOUNCED_WITHIN = timedelta(days=7)
 _ID = re.compile(r"\d{4}\.\d{4,5}|[a-z-]{2,12}(\.[A-Z]{2})?/\d{7}")
 
 _Entry = dict[str, Any]
@@ -62,7 +60,8 @@ def _entries(
 ) -> Iterator[_Entry]:
     # There is no `until`: it goes by the last change, and would drop every paper that was revised since.
     first = {"metadataPrefix": prefix, "from": str(settings.first), **({"set": set_name} if set_name else {})}
-    as_of = min(datetime.now(UTC).date(), min(settings.last, date.max - _ANNOUNCED_WITHIN) + _ANNOUNCED_WITHIN)
+    # Until its last papers are announced, a window's listing is good for a day.
+    as_of = min(datetime.now(UTC).date(), min(settings.last, date.max - ANNOUNCED_WITHIN) + ANNOUNCED_WITHIN)
     folder = f"listings/{digest_of([first, str(settings.last), str(as_of), arxiv.oai_url])}"
     query, tokens, has_restarted = first, set[str](), False
     for number in count(1):

@@ -8,7 +8,7 @@ _NOT_RUNNING_TEXT = {
     *("ltx_bibliography", "ltx_figure", "ltx_table", "ltx_tabular", "ltx_float", "ltx_listing", "ltx_picture"),
     *("ltx_note", "ltx_authors", "ltx_abstract", "ltx_keywords", "ltx_classification", "ltx_acknowledgements"),
 }
-_BACK_MATTER = re.compile(r"[\W\d]*(acknowledge?ments?|funding|references|bibliography|.*checklist)\W*", re.I)
+_BACK_MATTER = re.compile(r"acknowledge?ments?\b.*|funding|references|bibliography|(\w+ )?paper checklist", re.I)
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u2060\u2061\u2062\u2063\ufeff"))
 
 
@@ -33,7 +33,9 @@ def paragraphs_of(page: bytes) -> list[str]:
 
 def _is_left_out(element: html.HtmlElement) -> bool:
     if element.tag == "section":
-        titles = (own.text_content() for own in element.iterchildren(etree.Element) if "ltx_title" in own.classes)
-        if _BACK_MATTER.fullmatch(" ".join(next(titles, "").split())[:200]):
+        words = element.xpath(
+            "*[contains(@class, 'ltx_title')][1]//text()[not(ancestor::*[contains(@class, 'ltx_tag')])]"
+        )
+        if _BACK_MATTER.fullmatch(" ".join("".join(words).split()).rstrip(".:")):
             return True
     return element.tag in ("script", "style") or not _NOT_RUNNING_TEXT.isdisjoint(element.get("class", "").split())

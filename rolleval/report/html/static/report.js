@@ -62,7 +62,7 @@ function markOf(side, label) {
   const outcome = outcomeOf(side);
   const said = side.status === "answered" ? side.answer : side.status;
   const sign = { right: "✓", wrong: "✗", unscored: "○" }[outcome];
-  return element("span", `mark ${outcome}`, `${sign} ${label ? visible(label.slice(0, 30)) + ":" : outcome + ":"} ${said}`);
+  return element("span", `mark ${outcome}`, `${sign} ${label ? visible(label) + ":" : outcome + ":"} ${said}`);
 }
 
 function sideOf(side, label, showsPrompt, needle) {
