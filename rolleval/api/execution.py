@@ -3,14 +3,13 @@
 The thread also keeps Prefect away from a notebook's event loop and from the process's signal handlers.
 """
 
-import contextvars
 import logging
 import math
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -23,6 +22,7 @@ from rolleval.pipeline.parts import shared_run
 from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run, settled_config
 from rolleval.pipeline.rescoring import draft_rescoring
 from rolleval.processes.garbage import rare_garbage_collection
+from rolleval.processes.threads import on_a_thread
 from rolleval.results import RunResult
 from rolleval.store import runs
 from rolleval.store.files import Store, open_store
@@ -63,10 +63,8 @@ class Execution:
     def finish(self, show: Callable[[Progress], None] = lambda _: None) -> RunResult:
         if self._known:
             return self._known
-        outcome: Future[RunResult] = Future()
-        context = contextvars.copy_context()
         with self._catching_signals():
-            threading.Thread(target=context.run, args=(self._work, outcome), name="rolleval", daemon=True).start()
+            outcome = on_a_thread(self._work)
             try:
                 while not wait([outcome], _TICK_SECONDS).done:
                     self._heed_signals()
@@ -90,17 +88,13 @@ class Execution:
             self._deadline = min(self._deadline, now + _URGENT_SECONDS)
         return now > self._deadline
 
-    def _work(self, outcome: Future[RunResult]) -> None:
-        try:
-            with self._server, rare_garbage_collection():
-                self._server.start_if_likely_needed()
-                # Prefect takes seconds to import, which commands that only read the store must not pay.
-                from rolleval.flows.launch import launch
+    def _work(self) -> RunResult:
+        with self._server, rare_garbage_collection():
+            self._server.start_if_likely_needed()
+            # Prefect takes seconds to import, which commands that only read the store must not pay.
+            from rolleval.flows.launch import launch
 
-                result = launch(self._store, self._manifest, self._attempt, self._server)
-            outcome.set_result(result)
-        except BaseException as error:
-            outcome.set_exception(error)
+            return launch(self._store, self._manifest, self._attempt, self._server)
 
     def _heed_signals(self) -> None:
         stop = self._attempt.stop

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
 from uuid import UUID
 
 from prefect import get_client, get_run_logger
@@ -14,6 +13,7 @@ from prefect.context import FlowRunContext
 from prefect.utilities.urls import url_for
 
 from rolleval.pipeline.attempt import Progress
+from rolleval.processes.threads import on_a_thread
 from rolleval.report.progress import PHASES, Meter
 from rolleval.report.tables import result_markdown
 from rolleval.results import RunResult
@@ -48,7 +48,7 @@ def heeding_cancel(cancel: Callable[[str], None], tick: Callable[[], None] = lam
                         cancel("Cancelled in Prefect.")
                     tick()
 
-    threading.Thread(target=copy_context().run, args=(watch,), name="rolleval-page", daemon=True).start()
+    on_a_thread(watch)
     try:
         yield
     finally:

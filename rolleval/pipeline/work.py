@@ -1,22 +1,18 @@
 """The attempts that one flow run makes, one after another, which a single request stops."""
 
-import contextvars
-import logging
 import os
 import socket
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from rolleval.inference.stop import Stop
 from rolleval.pipeline.attempt import Attempt, Progress
+from rolleval.processes.threads import on_a_thread
 from rolleval.store.files import Store
 from rolleval.store.leases import Lease, lease
 from rolleval.store.manifest import Manifest, digest_of
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -38,15 +34,7 @@ class Work:
 
     def carried_out(self, body: Callable[[], T], show: Callable[[Progress], None] = lambda _: None) -> T:
         """On a thread of its own, so that what a signal raises here lets it save its answers first."""
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(body())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=contextvars.copy_context().run, args=(run,), name="rolleval", daemon=True).start()
+        outcome = on_a_thread(body)
         try:
             while not wait([outcome], _TICK_SECONDS).done:
                 if attempt := self._attempt:

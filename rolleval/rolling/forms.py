@@ -1,6 +1,6 @@
 """The forms of the three deployments. They choose among what the watch file offers, and hold no secret."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import Field
@@ -122,7 +122,7 @@ def defaults_of(form: type[Options], watch: Watch) -> dict[str, Any]:
 
 def filled(form: type[FormT], values: Mapping[str, Any], watch: Watch) -> FormT:
     """Checked again on the worker, against the file as it is now."""
-    titles = {name: f"the field “{field.title}”" for name, field in form.model_fields.items()}
+    titles = titles_of(form)
     given = {name: value for name, value in values.items() if value not in (None, "", [])}
     checked = validated(form, defaults_of(form, watch) | given, titles)
     for name, allowed in _choices(watch).items():
@@ -132,6 +132,10 @@ def filled(form: type[FormT], values: Mapping[str, Any], watch: Watch) -> FormT:
     return checked
 
 
+def titles_of(form: type[Options]) -> dict[str, str]:
+    return {name: f"the field “{field.title}”" for name, field in form.model_fields.items()}
+
+
 def _choices(watch: Watch) -> dict[str, list[str]]:
     names = [model.name for model in watch.models]
     listed = (name for model in watch.models for name in model.config.datasets)
@@ -139,14 +143,10 @@ def _choices(watch: Watch) -> dict[str, list[str]]:
         "model": [*names, ANOTHER_MODEL],
         "models": names or [AS_LISTED],
         "judge": [AS_BEFORE, NO_JUDGE, *names],
-        "datasets": _distinct([*listed, *dataset_names()]),
+        "datasets": list(dict.fromkeys([*listed, *dataset_names()])),
         "protocol": [AS_LISTED, *BUILT_IN_PROTOCOLS],
         "secret": [NO_KEY, *key_urls(watch)],
     }
-
-
-def _distinct(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(names))
 
 
 def _rule(when: Mapping[str, str], needs: Mapping[str, Any]) -> dict[str, Any]:

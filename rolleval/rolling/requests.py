@@ -28,7 +28,7 @@ _OF_A_LISTED_MODEL = (
     "server_args",
     "trust_remote_code",
 )
-_PLACES = {name: f"the field “{field.title}”" for name, field in EvaluateForm.model_fields.items()}
+_PLACES = forms.titles_of(EvaluateForm)
 
 
 def model_for(form: EvaluateForm, watch: Watch) -> WatchedModel:

@@ -13,7 +13,7 @@ from rolleval.benchmarks.sources.resolve import chosen_benchmarks
 from rolleval.config import RunConfig, default_store, validated
 from rolleval.errors import InputError, did_you_mean
 from rolleval.inference.identity import LOCAL_SETTINGS
-from rolleval.rolling.watch_fields import ModelFields, WatchFields
+from rolleval.rolling.watch_fields import ModelFields, Snapshots, WatchFields
 from rolleval.store.files import absolute_location
 
 FILE_VARIABLE = "ROLLEVAL_WATCH"
@@ -83,7 +83,7 @@ def read_watch(path: Path) -> Watch:
         raise InputError(f"{path} lists no model: add a [[models]] table")
     if own.snapshot:
         shared = _with_home_built_rows(path, shared, own.snapshot.rows)
-    models = [_model(path, shared, table, number) for number, table in enumerate(own.models, 1)]
+    models = [_model(path, shared, table, number, own.snapshot) for number, table in enumerate(own.models, 1)]
     names = [model.name for model in models]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"{path} lists {twice} twice: give one of them a name of its own")
@@ -103,8 +103,6 @@ def model_from(shared: Mapping[str, Any], table: Mapping[str, Any], places: Mapp
         ModelFields, {name: values.pop(name) for name in ModelFields.model_fields if name in values}, places
     )
     config = validated(RunConfig, values, places)
-    if HOME_BUILT in config.data and HOME_BUILT not in config.datasets:
-        config = config.model_copy(update={"datasets": [*config.datasets, HOME_BUILT]})
     if "datasets" in table:
         config = config.with_data_of_its_datasets()
     return WatchedModel(own.name or str(table.get("model") or config.model), config, own)
@@ -117,13 +115,18 @@ def _with_home_built_rows(path: Path, shared: dict[str, Any], folder: str) -> di
     return {"datasets": [HOME_BUILT], **shared, "data": {**data, HOME_BUILT: folder}}
 
 
-def _model(path: Path, shared: Mapping[str, Any], table: dict[str, Any], number: int) -> WatchedModel:
+def _model(
+    path: Path, shared: Mapping[str, Any], table: dict[str, Any], number: int, snapshot: Snapshots | None
+) -> WatchedModel:
     where = f"{path}, model {number}: "
     _check_keys(table, set(), where)
     names = (*RunConfig.model_fields, *ModelFields.model_fields)
     places = {name: (f"{path}: " if name in shared and name not in table else where) + name for name in names}
     model = model_from(shared, with_paths_beside(path, table), places)
     config = model.config
+    if snapshot:
+        datasets = list(dict.fromkeys([*config.datasets, HOME_BUILT]))
+        config = config.model_copy(update={"datasets": datasets, "data": {**config.data, HOME_BUILT: snapshot.rows}})
     for name, url in (("model", config.api_url), ("judge_model", config.judge_api_url)):
         if not url and (value := getattr(config, name)) and os.path.isdir(path.parent / value):  # noqa: PTH112
             config = config.model_copy(update={name: os.path.normpath(path.parent / value)})

@@ -41,7 +41,7 @@ def _secret(value: Any) -> Any:
     raise ValueError('must name a secret, as { env = "VARIABLE" } or { block = "a-secret-block" }')
 
 
-def is_web_address(text: str) -> bool:
+def _is_web_address(text: str) -> bool:
     try:
         parts = urlsplit(text)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -50,7 +50,7 @@ def is_web_address(text: str) -> bool:
 
 
 def _webhook(secret: Secret) -> Secret:
-    if isinstance(secret, SecretStr) and not is_web_address(secret.get_secret_value()):
+    if isinstance(secret, SecretStr) and not _is_web_address(secret.get_secret_value()):
         raise ValueError("must be a URL that starts with http:// or https://, or name a secret that holds one")
     return secret
 

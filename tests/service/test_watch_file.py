@@ -50,6 +50,13 @@ def test_a_mistake_is_one_message_before_anything_starts(cli, watch, store, comm
     assert "hunter2" not in done.stderr
 
 
+def test_only_a_snapshot_table_adds_home_built_rows_to_every_model(watch, store):
+    model, name = {"model": "m", "datasets": ["rubin"]}, "arxivrollbench_homebuilt"
+    assert read_watch(watch(model, data={name: "own"})).models[0].config.datasets == ["rubin"]
+    config = read_watch(watch(model, snapshot={})).models[0].config
+    assert (config.datasets, config.data) == (["rubin", name], {name: f"{store}/snapshots/team/rows"})
+
+
 def test_every_example_reads():
     examples = [*(ROOT / "deployments" / "examples").glob("*.toml"), *(ROOT / "infra").rglob("watch.toml")]
     assert len(examples) >= 5
