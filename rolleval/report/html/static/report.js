@@ -135,6 +135,8 @@ function setUpSamples(data) {
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", (event) => {
     clearTimeout(typing);
+    // An answer that is still on its way is for the filters as they were.
+    latest++;
     list.ariaBusy = "true";
     typing = setTimeout(show, event.target.name === "search" ? 150 : 0, 0);
   });
