@@ -1,10 +1,10 @@
 import asyncio
 import json
-import os
 import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -121,12 +121,16 @@ def test_a_release_in_pieces_is_completed_and_no_half_written_file_is_pinned(rol
     assert outcomes(roll(path)) == {"m": ("evaluated", 20)}
 
 
-def test_a_file_that_grows_while_it_settles_is_left(roll, watch, rows):
-    grow = threading.Timer(1, write_rows, [rows, {"2025a_cs_p": 25}])
-    path = watch(settle="3s")
-    os.utime(rows / "2025a_cs_p.jsonl")
-    grow.start()
-    result = roll(path)
+def test_a_file_that_grows_while_it_settles_is_left(roll, watch, rows, monkeypatch):
+    waits = []
+
+    def sleep(seconds):
+        waits.append(seconds)
+        write_rows(rows, {"2025a_cs_p": 25})
+
+    monkeypatch.setattr("rolleval.benchmarks.sources.settling.time", SimpleNamespace(time=time.time, sleep=sleep))
+    result = roll(watch(settle="1h"))
+    assert waits == [pytest.approx(3600, abs=120)]
     assert outcomes(result) == {"m": ("evaluated", 40)}
     assert "2025a_cs_p.jsonl is still being written" in result["warnings"][0]
 
