@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from rolleval.analysis.bias import Choice, Replies, bias_in, choice_of
 from rolleval.analysis.faults import Count, Faults, added_up, count_faults
+from rolleval.analysis.runs import Run
 from rolleval.benchmarks.base import Benchmark, Row
 from rolleval.benchmarks.catalog import benchmark_named
 from rolleval.benchmarks.sources.resolve import resolve
@@ -14,10 +15,9 @@ from rolleval.pipeline.prepare import check_definitions
 from rolleval.pipeline.questions import Questions, rows_under
 from rolleval.pipeline.shards import Shard, shards_by_shelf
 from rolleval.results import ProtocolName, Record, RunResult
-from rolleval.store import runs
 from rolleval.store.datasets import rows_path
 from rolleval.store.files import Store
-from rolleval.store.manifest import Manifest, name_of
+from rolleval.store.manifest import name_of
 from rolleval.store.protocol import Protocol
 from rolleval.store.samples import sample_tables
 
@@ -46,21 +46,25 @@ def audit_dataset(store: Store, config: DataConfig, protocol: Protocol) -> Audit
     return Audit(run_id=None, protocol=name_of(protocol), benchmarks=benchmarks)
 
 
-def audit_run(store: Store, manifest: Manifest) -> Audit:
+def audit_run(run: Run) -> Audit:
+    store, manifest, result = run
     check_definitions(manifest)
-    result = runs.read_result(store, manifest)
-    answers = _answers(store, result)
-    manifest = runs.as_scored(store, manifest, result)
-    if manifest.sampling:
-        manifest = manifest.with_samples({name: figures.rows for name, figures in result.benchmarks.items()})
-    questions, benchmarks = Questions(store, manifest), {}
-    shards = [shard for own in shards_by_shelf(manifest).values() for shard in own]
+    answers, questions, benchmarks = _answers(store, result), Questions(store, manifest), {}
     for name, figures in result.benchmarks.items():
-        own = sorted((shard for shard in shards if shard.benchmark == name), key=lambda shard: shard.number)
+        own = scored_shards(run, name)
         choices: dict[str, list[Choice]] = defaultdict(list)
         audit = _audit(benchmark_named(name), _rows_noting_choices(questions, own, answers, choices))
         benchmarks[name] = audit.model_copy(update={"replies": bias_in(choices.values(), figures)})
     return Audit(run_id=manifest.run_id, protocol=result.protocol, benchmarks=benchmarks)
+
+
+def scored_shards(run: Run, benchmark: str) -> list[Shard]:
+    """In the run's order. With `--precision`, of the sample that it ended on."""
+    manifest = run.manifest
+    if manifest.sampling:
+        manifest = manifest.with_samples({name: figures.rows for name, figures in run.result.benchmarks.items()})
+    shards = (shard for own in shards_by_shelf(manifest).values() for shard in own if shard.benchmark == benchmark)
+    return sorted(shards, key=lambda shard: shard.number)
 
 
 _Answers = dict[tuple[str, str, int, int], dict[int, str | None]]

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from rolleval.analysis.runs import opened_run
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
 from rolleval.flows.temporary_server import TemporaryServer
@@ -24,7 +25,6 @@ from rolleval.pipeline.rescoring import draft_rescoring
 from rolleval.processes.garbage import rare_garbage_collection
 from rolleval.processes.threads import on_a_thread
 from rolleval.results import RunResult
-from rolleval.store import runs
 from rolleval.store.files import Store, open_store
 from rolleval.store.manifest import Manifest
 from rolleval.text import counted
@@ -139,18 +139,15 @@ def started(config: RunConfig) -> Execution:
 
 
 def resumed(location: str, reference: str, changes: Mapping[str, Any]) -> Execution:
-    store = open_store(location)
-    manifest = runs.find_run(store, reference)
-    result = runs.read_result(store, manifest)
+    store, manifest, result = opened_run(open_store(location), reference)
     if (result.resume_command or "").startswith("rolleval rescore "):
         # Its cap and its key were those of that command, and not the run's.
         raise InputError(f"run {manifest.run_id} lacks only the verdicts of a rescoring. Run: {result.resume_command}")
-    manifest = runs.as_scored(store, manifest, result)
     attempt = Attempt(config_to_resume(manifest, changes))
     log.info("Run %s is already complete." if result.complete else "Resuming run %s.", manifest.run_id)
     return Execution(store, manifest, attempt, known=result if result.complete else None)
 
 
 def rescoring(location: str, reference: str, changes: Mapping[str, Any], key_files: Sequence[str]) -> Execution:
-    store = open_store(location)
-    return Execution(store, *draft_rescoring(store, runs.find_run(store, reference), changes, key_files))
+    store, manifest, earlier = opened_run(open_store(location), reference)
+    return Execution(store, *draft_rescoring(store, manifest, earlier, changes, key_files))

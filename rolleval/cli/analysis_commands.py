@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
+from rolleval.analysis.runs import opened_run
 from rolleval.benchmarks.catalog import dataset_names
 from rolleval.cli import options, output
 from rolleval.cli.options import JsonFlag, StoreFlag
 from rolleval.config import DataConfig, default_store, validated
 from rolleval.errors import InputError
 from rolleval.report.terminal import say
-from rolleval.store import runs
 from rolleval.store.files import open_store
 
 
@@ -42,8 +42,7 @@ def audit(
     elif given or protocol:
         raise InputError("a run is audited on its own rows and protocol, so it takes only --store and --json")
     else:
-        opened = open_store(location)
-        found = audit_run(opened, runs.find_run(opened, what))
+        found = audit_run(opened_run(open_store(location), what))
     if json:
         output.print_json(found.model_dump(mode="json"))
     else:

@@ -9,6 +9,7 @@ from prefect import Flow, get_client
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
+from rolleval.analysis.runs import opened_run
 from rolleval.config import Options
 from rolleval.errors import InputError, RollevalError
 from rolleval.flows import evaluate as evaluating
@@ -26,7 +27,7 @@ from rolleval.rolling import forms, requests
 from rolleval.rolling.agenda import rows_for
 from rolleval.rolling.roll import Roll
 from rolleval.rolling.watch import Watch, watch_of_worker
-from rolleval.store import parts, runs
+from rolleval.store import parts
 from rolleval.store.files import open_store
 from rolleval.store.manifest import digest_of
 from rolleval.tasks.context import RunContext
@@ -104,12 +105,10 @@ def _evaluate(watch: Watch, form: forms.EvaluateForm, work: Work) -> Any:
 
 
 def _rescore(watch: Watch, form: forms.RescoreForm, work: Work) -> Any:
-    store = open_store(watch.store)
-    manifest = runs.find_run(store, form.run)
-    stored = runs.as_scored(store, manifest, runs.read_result(store, manifest)).marking.judge
-    changes, key = requests.judge_for(form, watch, stored)
+    store, manifest, earlier = opened_run(open_store(watch.store), form.run)
+    changes, key = requests.judge_for(form, watch, manifest.marking.judge)
     changes["judge_api_key"] = None if key is None else revealed(key)
-    return _bring_to_its_scores(RunContext(store, *draft_rescoring(store, manifest, changes, [])), work)
+    return _bring_to_its_scores(RunContext(store, *draft_rescoring(store, manifest, earlier, changes, [])), work)
 
 
 def _bring_to_its_scores(run: RunContext, work: Work) -> Any:

@@ -9,6 +9,7 @@ from prefect.context import TagsContext
 from prefect.states import Cancelled
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from rolleval.analysis.runs import opened_run
 from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.asking import ask_all, asking_in_steps
 from rolleval.flows.judging import ask_judge, set_verdicts_against_the_cap
@@ -23,7 +24,6 @@ from rolleval.pipeline.parts import begin_part, end_part, what_is_missing
 from rolleval.pipeline.plan import Plan
 from rolleval.pipeline.prepare import config_to_resume
 from rolleval.results import RunResult
-from rolleval.store import runs
 from rolleval.store.answer_index import LostAnswersError
 from rolleval.store.files import open_store, unique_name
 from rolleval.tasks.context import CURRENT, RunContext, as_is, entered
@@ -41,9 +41,12 @@ Ending: TypeAlias = T | State[Any]
 class IncompleteRunError(RollevalError):
     """Makes Prefect show an incomplete run as failed."""
 
-    def __init__(self, result: RunResult, advice: str | None = None) -> None:
-        reason = result.stopped or "Some rows got no reply."
-        super().__init__(f"{reason} {advice or f'To go on: {result.resume_command}'}")
+    def __init__(self, result: RunResult) -> None:
+        super().__init__(f"{why_incomplete(result)} To go on: {result.resume_command}")
+
+
+def why_incomplete(result: RunResult) -> str:
+    return result.stopped or "Some rows got no reply."
 
 
 def task_runner() -> ThreadPoolTaskRunner[Any]:
@@ -89,9 +92,7 @@ def _context_for(location: str, run_id: str) -> RunContext:
     """A flow run that Prefect starts itself has no launcher, and takes its key from the environment."""
     if launched := CURRENT.get(None):
         return launched
-    store = open_store(location)
-    manifest = runs.find_run(store, run_id)
-    manifest = runs.as_scored(store, manifest, runs.read_result(store, manifest))
+    store, manifest, _ = opened_run(open_store(location), run_id)
     return RunContext(store, manifest, Attempt(config_to_resume(manifest, {})))
 
 

@@ -5,7 +5,7 @@ import logging
 from prefect import flow, tags
 
 from rolleval.errors import RollevalError
-from rolleval.flows.evaluate import Ending, IncompleteRunError, ending_of
+from rolleval.flows.evaluate import Ending, ending_of, why_incomplete
 from rolleval.flows.launch import evaluated
 from rolleval.flows.prefect_api import TAG
 from rolleval.flows.run_page import heeding_cancel, page_link, show_markdown
@@ -93,9 +93,7 @@ def _take_turn(roll: Roll, turn: Turn, has_page: bool) -> None:
         with roll.work.on(store, manifest, attempt):
             turn.result = evaluated(RunContext(store, manifest, attempt, has_page=has_page))
         if not turn.result.complete and not roll.work.stop.is_set:
-            turn.failure = str(
-                IncompleteRunError(turn.result, advice="The next roll tries again, within the file's limits.")
-            )
+            turn.failure = f"{why_incomplete(turn.result)} The next roll tries again, within the file's limits."
     except RollevalError as error:
         turn.failure = str(error)
     except Exception as error:  # a fault of ours must not stop the other models either

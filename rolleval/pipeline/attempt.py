@@ -98,8 +98,8 @@ class Attempt:
         return round(time.monotonic() - self.started, 2)
 
     def unscored(self, store: Store, manifest: Manifest, stopped: str | None = None) -> RunResult:
-        result = runs.unscored_result(store, manifest, stopped or self.stop.reason, self.config)
-        command = (result.resume_command or "").replace(" resume ", " rescore ", self.only_rescores)
+        verb = "rescore" if self.only_rescores else "resume"
+        result = runs.unscored_result(store, manifest, stopped or self.stop.reason, self.config, verb)
         counts = self.progress.counts
         figures = {"asked": counts.asked - self.asked_of_judge, "retries": counts.retries, "seconds": self.seconds}
-        return result.model_copy(update={"resume_command": command, **figures})
+        return result.model_copy(update=figures)

@@ -50,7 +50,7 @@ def merge(
     # Only `resume` asks the model.
     needs_resume = attempt.only_rescores and not complete
     command = (
-        runs.resume_command(store, manifest.run_id)
+        runs.command_for("resume", manifest.run_id, store.uri)
         if needs_resume
         else attempt.unscored(store, manifest).resume_command
     )

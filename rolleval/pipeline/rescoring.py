@@ -11,6 +11,7 @@ from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.judge_setup import draft_judge
 from rolleval.pipeline.late_keys import read_keys
 from rolleval.pipeline.prepare import check_budget, check_definitions, check_judges_key
+from rolleval.results import RunResult
 from rolleval.store import runs
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, Marking
@@ -21,11 +22,9 @@ _FOR_ONE_ATTEMPT = {"judge_api_key", "judge_price"}
 
 
 def draft_rescoring(
-    store: Store, manifest: Manifest, changes: Mapping[str, Any], key_files: Sequence[str]
+    store: Store, manifest: Manifest, earlier: RunResult, changes: Mapping[str, Any], key_files: Sequence[str]
 ) -> tuple[Manifest, Attempt]:
-    """A `judge_model` of None takes the judge away."""
-    earlier = runs.read_result(store, manifest)
-    manifest = runs.as_scored(store, manifest, earlier)
+    """`manifest` is as `earlier` was scored. A `judge_model` of None takes the judge away."""
     check_definitions(manifest)
     judge = manifest.marking.judge
     settings = {**manifest.config, "store": store.uri, "cutoff": manifest.marking.cutoff}

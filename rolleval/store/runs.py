@@ -84,7 +84,7 @@ def read_result(store: Store, manifest: Manifest, scoring: str = "") -> RunResul
 
 
 def unscored_result(
-    store: Store, manifest: Manifest, stopped: str | None = None, config: RunConfig | None = None
+    store: Store, manifest: Manifest, stopped: str | None = None, config: RunConfig | None = None, verb: str = "resume"
 ) -> RunResult:
     return RunResult(
         run_id=manifest.run_id,
@@ -94,13 +94,9 @@ def unscored_result(
         complete=False,
         benchmarks={},
         stopped=stopped,
-        resume_command=resume_command(store, manifest.run_id) + changed_cost_flags(manifest, config),
+        resume_command=command_for(verb, manifest.run_id, store.uri) + changed_cost_flags(manifest, config),
         store=store.uri,
     )
-
-
-def resume_command(store: Store, run_id: str) -> str:
-    return command_for("resume", run_id, store.uri)
 
 
 def changed_cost_flags(manifest: Manifest, config: RunConfig | None) -> str:

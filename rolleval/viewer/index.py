@@ -3,7 +3,6 @@
 import mmap
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from rolleval.analysis.excerpts import SHOWN, Sample
 from rolleval.analysis.runs import Run
+from rolleval.processes.threads import on_a_thread
 from rolleval.store import parquet
 from rolleval.store.samples import sample_parts
 
@@ -31,9 +31,7 @@ class SampleIndex:
         self._paths = [path for path, _ in parts]
         self._starts = np.cumsum([0, *(len(table) for _, table in parts)])
         self.table = pa.concat_tables(table for _, table in parts).combine_chunks()
-        pool = ThreadPoolExecutor(1)
-        self._texts = pool.submit(self._copy_texts)
-        pool.shutdown(wait=False)
+        self._texts = on_a_thread(self._copy_texts)
 
     @cached_property
     def identities(self) -> pa.ChunkedArray:

@@ -4,8 +4,10 @@ import json
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+from rolleval.analysis.audit import scored_shards
 from rolleval.analysis.faults import added_up, count_faults
 from rolleval.analysis.runs import Run
 from rolleval.benchmarks.base import Row
@@ -14,7 +16,6 @@ from rolleval.config import RunConfig, flag_of
 from rolleval.errors import RollevalError
 from rolleval.pipeline.prepare import check_definitions
 from rolleval.pipeline.questions import Questions
-from rolleval.pipeline.shards import shards_by_shelf
 from rolleval.report.tables import price_line
 from rolleval.results import RunResult
 from rolleval.text import counted, dollars, duration
@@ -50,15 +51,12 @@ def audit_in_words(run: Run, name: str) -> tuple[str, list[str]]:
 
 
 def _first_rows(run: Run, name: str) -> Iterator[tuple[str, Row]]:
-    manifest = run.manifest
-    if manifest.sampling:
-        manifest = manifest.with_samples({own: figures.rows for own, figures in run.result.benchmarks.items()})
-    shards = [s for own in shards_by_shelf(manifest).values() for s in own if s.benchmark == name]
-    firsts = {shard.subset: shard for shard in sorted(shards, key=lambda shard: -shard.number)}
-    is_small = run.result.benchmarks[name].rows <= _AUDITED_ROWS
-    chosen = [s for s in shards if not s.repeat and not s.rotation] if is_small else list(firsts.values())
-    questions, each = Questions(run.store, manifest), None if is_small else max(1, _AUDITED_ROWS // len(firsts))
-    for shard in sorted(chosen, key=lambda shard: shard.number):
+    shards, each = [s for s in scored_shards(run, name) if not s.repeat and not s.rotation], None
+    if run.result.benchmarks[name].rows > _AUDITED_ROWS:
+        shards = [next(own) for _, own in groupby(shards, lambda shard: shard.subset)]
+        each = max(1, _AUDITED_ROWS // len(shards))
+    questions = Questions(run.store, run.manifest)
+    for shard in shards:
         for question in questions.load(replace(shard, places=shard.places[:each])):
             yield shard.subset, question.row
 
