@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from rolleval.processes.server import HOST
+from testkit.loops import LoopThread
 
 _REQUEST_LINE = re.compile(rb"([A-Z]{3,7}) (\S+) HTTP/1\.1\r\n")
 
@@ -25,32 +25,28 @@ class Relay:
         self._target_port = urlsplit(target_url).port
         self._port = 0
         self._writers: set[asyncio.StreamWriter] = set()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread = LoopThread()
 
     @property
     def address(self) -> str:
         return f"http://{HOST}:{self._port}"
 
     def __enter__(self) -> Self:
-        self._thread.start()
-        asyncio.run_coroutine_threadsafe(self._listen(), self._loop).result()
+        self._thread.run(self._listen())
         return self
 
     def __exit__(self, *_: object) -> None:
-        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._thread.run(self._close())
+        self._thread.close()
 
     @contextmanager
     def away(self) -> Iterator[None]:
         """Open connections are cut, and new ones refused."""
-        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        self._thread.run(self._close())
         try:
             yield
         finally:
-            asyncio.run_coroutine_threadsafe(self._listen(), self._loop).result()
+            self._thread.run(self._listen())
 
     async def _listen(self) -> None:
         self._server = await asyncio.start_server(self._relay, HOST, self._port, backlog=2048)

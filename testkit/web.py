@@ -1,11 +1,11 @@
 """An aiohttp application on a loopback port and a thread of its own."""
 
-import asyncio
 import ssl
-import threading
 from typing import Self
 
 from aiohttp import web
+
+from testkit.loops import LoopThread
 
 
 class LoopbackService:
@@ -13,8 +13,7 @@ class LoopbackService:
         self.app = web.Application(client_max_size=64 << 20)
         self.port = 0
         self.tls: ssl.SSLContext | None = None
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread = LoopThread()
         self._runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
 
     @property
@@ -22,16 +21,13 @@ class LoopbackService:
         return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
 
     def __enter__(self) -> Self:
-        self._thread.start()
-        asyncio.run_coroutine_threadsafe(self._listen(), self._loop).result()
+        self._thread.run(self._listen())
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._loop.is_closed():
-            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        if not self._thread.loop.is_closed():
+            self._thread.run(self._runner.cleanup())
+            self._thread.close()
 
     async def _listen(self) -> None:
         await self._runner.setup()
