@@ -64,7 +64,7 @@ def show(
     result = opened_run(open_store(store or default_store()), run, scoring).result
     if format != "markdown":
         return output.present(result, as_json=json or format == "json")
-    sys.stdout.buffer.write(result_markdown(result, names_files=False).encode())
+    sys.stdout.buffer.write(result_markdown(result, to_publish=True).encode())
     return output.COMPLETE if result.complete else output.INCOMPLETE
 
 

@@ -16,14 +16,16 @@ from rolleval.results import (
     Verdicts,
 )
 from rolleval.store.runs import command_for
-from rolleval.text import counted, dollars, duration, excerpt
+from rolleval.text import counted, dollars, duration, excerpt, shortened
 
 NO_PRICE = "unknown; --price IN,OUT states the price."
-_MOST_GROUPS = 12
+_GROUPS_AND_NAME_CHARS = (12, 30)
+_PUBLISHED_GROUPS_AND_NAME_CHARS = (100, 120)
 _MOST_RANGES = 8
 
 
-def write_result(sheet: Sheet, result: RunResult, *, names_files: bool = True) -> None:
+def write_result(sheet: Sheet, result: RunResult, *, to_publish: bool = False) -> None:
+    """`to_publish` is for readers without the store: it has more groups, and no paths or bills."""
     sheet.heading(f"{result.model}, run {result.run_id}")
     for way in ways_of_asking(result):
         sheet.line(way, "bold")
@@ -31,11 +33,13 @@ def write_result(sheet: Sheet, result: RunResult, *, names_files: bool = True) -
         sheet.line("Scores are percentages, with their 95% intervals in brackets.", "dim")
     for name, benchmark in result.benchmarks.items():
         sheet.gap()
-        _write_benchmark(sheet, name, benchmark, result)
+        _write_benchmark(sheet, name, benchmark, result, to_publish)
     sheet.gap()
     for warning in result.warnings:
         sheet.line(f"Warning: {warning}", "yellow")
-    if result.scoring_id:
+    if result.scoring_id and to_publish:
+        sheet.line(_usage(result))
+    elif result.scoring_id:
         sheet.line(_costs(result))
         if judge := result.judge:
             cost = dollars(judge.billed.dollars) if judge.price else "unknown"
@@ -43,9 +47,8 @@ def write_result(sheet: Sheet, result: RunResult, *, names_files: bool = True) -
             sheet.line(f"The judge was asked {counted(judge.asked, 'time')}. Tokens billed: {tokens}. Cost: {cost}.")
         if result.price:
             sheet.line(price_line(result.price), "dim")
-        if names_files:
-            sheet.line(f"Files: {result.store}/runs/{result.run_id}", "dim")
-        if names_files and result.report:
+        sheet.line(f"Files: {result.store}/runs/{result.run_id}", "dim")
+        if result.report:
             sheet.line(f"Report: {result.report}", "dim")
     elif result.part:
         state = "done" if result.part.complete else "not done"
@@ -74,12 +77,12 @@ def result_html(result: RunResult) -> str:
     return _whole(HtmlSheet(), result)
 
 
-def result_markdown(result: RunResult, *, names_files: bool = True) -> str:
-    return _whole(MarkdownSheet(), result, names_files)
+def result_markdown(result: RunResult, *, to_publish: bool = False) -> str:
+    return _whole(MarkdownSheet(), result, to_publish)
 
 
-def _whole(sheet: Sheet, result: RunResult, names_files: bool = True) -> str:
-    write_result(sheet, result, names_files=names_files)
+def _whole(sheet: Sheet, result: RunResult, to_publish: bool = False) -> str:
+    write_result(sheet, result, to_publish=to_publish)
     if not (result.part or result).complete:
         sheet.line(incomplete_notice(result), "yellow")
     return str(sheet)
@@ -113,11 +116,17 @@ def _costs(result: RunResult) -> str:
     )
 
 
+def _usage(result: RunResult) -> str:
+    usage = result.usage
+    cost = f", worth {dollars(usage.dollars)}" if result.price and usage.dollars is not None else ""
+    return f"The answers took {usage.prompt_tokens:,} tokens in and {usage.completion_tokens:,} out{cost}."
+
+
 def price_line(price: Price) -> str:
     return f"A million tokens cost {dollars(price.input)} in and {dollars(price.output)} out, by {price.source}."
 
 
-def _write_benchmark(sheet: Sheet, name: str, result: BenchmarkResult, run: RunResult) -> None:
+def _write_benchmark(sheet: Sheet, name: str, result: BenchmarkResult, run: RunResult, to_publish: bool) -> None:
     sheet.heading(f"{name}: {result.title}. Protocol {run.protocol.title}")
     figures = (f"{METRIC_TITLES.get(metric, metric)} {percent(value)}" for metric, value in result.metrics.items())
     sheet.line("   ".join(figures), "bold cyan")
@@ -144,7 +153,7 @@ def _write_benchmark(sheet: Sheet, name: str, result: BenchmarkResult, run: RunR
         if result.papers:
             _write_dates(sheet, result)
     else:
-        _write_groups(sheet, result)
+        _write_groups(sheet, result, *(_PUBLISHED_GROUPS_AND_NAME_CHARS if to_publish else _GROUPS_AND_NAME_CHARS))
 
 
 def _write_dates(sheet: Sheet, result: BenchmarkResult) -> None:
@@ -203,15 +212,15 @@ def _write_releases(sheet: Sheet, result: BenchmarkResult) -> None:
     sheet.table(["release", *(TASK_NAMES[task] for task in tasks), "all"], rows)
 
 
-def _write_groups(sheet: Sheet, result: BenchmarkResult) -> None:
+def _write_groups(sheet: Sheet, result: BenchmarkResult, most_groups: int, name_chars: int) -> None:
     rows, left_out = [], []
     for dimension, groups in result.groups.items():
-        if len(groups) > _MOST_GROUPS:
-            left_out.append(f"{excerpt(dimension, 30)} ({len(groups)} values)")
+        title = excerpt(dimension, name_chars)
+        if len(groups) > most_groups:
+            left_out.append(f"{title} ({len(groups)} values)")
             continue
-        for place, (value, group) in enumerate(groups.items()):
-            label = "" if place else excerpt(dimension, 30)
-            rows.append([label, excerpt(value, 30), f"{group.rows:,}", *map(percent, group.metrics.values())])
+        for place, (name, group) in enumerate(zip(shortened(list(groups), name_chars), groups.values(), strict=True)):
+            rows.append(["" if place else title, name, f"{group.rows:,}", *map(percent, group.metrics.values())])
     sheet.table(["group", "", "rows", *result.metrics], rows, left=2)
     if left_out:
         sheet.line(f"--json also has the results by {', '.join(left_out)}.", "dim")

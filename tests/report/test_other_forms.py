@@ -12,7 +12,7 @@ import rolleval
 from rolleval.report.sheets import MarkdownSheet
 from testkit import servers
 from tests.report.conftest import MARKUP
-from tests.support import FULL, ROOT, missing_program, samples_of
+from tests.support import FULL, ROOT, missing_program, samples_of, write_jsonl
 
 render = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
 PIECES = [*"\\`*_[]()<>|#!~&$@:-+=. a1", "](x)", "<b>", "&amp;", "http://a.b", "```", "\n"]
@@ -38,6 +38,15 @@ def test_markdown_and_a_notebook_have_the_tables(evaluate, cli, store):
         assert (cell in html, "<img" in html, "&lt;img" in html) == (True, False, True)
     assert str(store) not in markdown
     assert (loaded, loaded.samples().to_pylist()) == (result, samples_of(result))
+
+
+def test_markdown_has_every_group_under_its_whole_name(evaluate, cli, store, tmp_path):
+    topics = [f"a topic with a name that runs on, number {number}, and on beyond any column" for number in range(13)]
+    rows = [{"question": f"{topic}?", "A": "yes", "B": "no", "answer": "A", "topic": topic} for topic in topics]
+    evaluate(datasets="mine", data={"mine": write_jsonl(tmp_path / "mine.jsonl", rows)})
+    markdown = cli("show", "latest", "--store", store, "--format", "markdown").stdout
+    assert all(f"| {topic} | 1 |" in markdown for topic in topics)
+    assert ("tokens in and" in markdown, "--price" in markdown, "--json" in markdown) == (True, False, False)
 
 
 def test_mlflow_gets_settings_metrics_and_the_report_once(cli, prefect, flags, store, endpoint, monkeypatch):
