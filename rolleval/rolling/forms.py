@@ -18,6 +18,7 @@ NO_JUDGE = "(no judge)"
 NO_KEY = "(no key)"
 
 _LISTED = "Empty: as in the watch file."
+_OF_ANOTHER_MODEL = ("other_model", "api_url", "secret")
 
 FormT = TypeVar("FormT", bound=Options)
 
@@ -95,7 +96,10 @@ def schema_of(form: type[Options], watch: Watch) -> dict[str, Any]:
             field["default"] = defaults[name]
         if name in choices:
             field.get("items", field)["enum"] = choices[name]
-    if form is EvaluateForm:
+    if form is EvaluateForm and not watch.own.other_models:
+        for name in _OF_ANOTHER_MODEL:
+            del schema["properties"][name]
+    elif form is EvaluateForm:
         schema["allOf"] = [
             _rule({"model": ANOTHER_MODEL}, {"other_model": {"minLength": 1}}),
             *(
@@ -108,7 +112,8 @@ def schema_of(form: type[Options], watch: Watch) -> dict[str, Any]:
 
 def parameters_of(form: type[Options], watch: Watch) -> dict[str, Any]:
     """A deployment's own. The server checks these too, and would miss the name of another model."""
-    return {name: value for name, value in defaults_of(form, watch).items() if value != ANOTHER_MODEL}
+    defaults, offered = defaults_of(form, watch), schema_of(form, watch)["properties"]
+    return {name: value for name, value in defaults.items() if name in offered and value != ANOTHER_MODEL}
 
 
 def defaults_of(form: type[Options], watch: Watch) -> dict[str, Any]:
@@ -140,7 +145,7 @@ def _choices(watch: Watch) -> dict[str, list[str]]:
     names = [model.name for model in watch.models]
     listed = (name for model in watch.models for name in model.config.datasets)
     return {
-        "model": [*names, ANOTHER_MODEL],
+        "model": [*names, ANOTHER_MODEL] if watch.own.other_models else names,
         "models": names or [AS_LISTED],
         "judge": [AS_BEFORE, NO_JUDGE, *names],
         "datasets": list(dict.fromkeys([*listed, *dataset_names()])),

@@ -129,6 +129,8 @@ class WatchFields(Options):
     name: Annotated[str, _matching(r"[a-z0-9][a-z0-9-]{0,39}", "up to 40 small Latin letters, digits and hyphens")]
     schedule: Schedule | None = None
     settle: _Duration = timedelta(seconds=15)
+    other_models: bool = True
+    """Whether the form takes a model that is not listed."""
     notify: Notify | None = None
     snapshot: Snapshots | None = None
     models: list[dict[str, Any]] = Field(default=[], max_length=1000)

@@ -149,6 +149,15 @@ def test_no_key_goes_to_a_url_from_the_form(desk, cli, endpoint, monkeypatch, st
     assert KEY not in str(seen)
 
 
+def test_the_file_can_keep_the_form_to_its_own_models(desk, endpoint):
+    desk.deploy(other_models=False)
+    assert "api_url" not in desk.deployment("evaluate")["parameter_openapi_schema"]["properties"]
+    assert desk.submit(**ANOTHER, api_url=endpoint.url).status_code == 409
+    state = desk.run(more={"enforce_parameter_schema": False}, **ANOTHER, api_url=endpoint.url)
+    assert ("offers m, and not '(another model)'" in state["message"], endpoint.requests) == (True, 0)
+    assert (desk.run(limit=1)["type"], endpoint.requests) == ("COMPLETED", 3)
+
+
 def test_another_local_model_gets_none_of_the_files_trust(desk, vllm):
     from rolleval.rolling import forms, requests
     from rolleval.rolling.watch import watch_of_worker
