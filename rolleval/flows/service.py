@@ -1,6 +1,5 @@
 """The parts of `rolleval serve`: a Prefect server that keeps its history, and a worker."""
 
-import ipaddress
 import os
 import shlex
 import socket
@@ -19,7 +18,8 @@ from prefect.states import AwaitingRetry
 from rolleval.errors import InputError, RollevalError
 from rolleval.flows.automations import SERVICE_STOPPED
 from rolleval.flows.prefect_api import bypassing_proxy, check_reachable
-from rolleval.processes.server import HOST, ChildServer, environment_without_keys
+from rolleval.flows.temporary_server import server_command
+from rolleval.processes.server import HOST, ChildServer, environment_without_keys, is_loopback
 from rolleval.processes.service import announced, lets_us_in
 from rolleval.rolling.pools import Pool, read_pool
 
@@ -44,7 +44,7 @@ def service_server(host: str | None, port: int | None) -> Iterator[ChildServer |
     host, port = host or HOST, port or DEFAULT_PORT
     secret = get_current_settings().server.api.auth_string
     auth_string = secret.get_secret_value() if secret else None
-    if not auth_string and not _is_loopback(host):
+    if not auth_string and not is_loopback(host):
         raise InputError(
             f"--host {host} would let other machines run flows here. "
             "Set PREFECT_SERVER_API_AUTH_STRING=user:password first."
@@ -54,8 +54,7 @@ def service_server(host: str | None, port: int | None) -> Iterator[ChildServer |
     origin = f"http://{f'[{reached_at}]' if ':' in reached_at else reached_at}:{port}"
     with ExitStack() as stack:
         server = stack.enter_context(ChildServer(port))
-        command = [sys.executable, "-m", "prefect", "server", "start", "--host", host, "--port", str(port)]
-        server.start(command, _server_environment(origin))
+        server.start(server_command(host, port), _server_environment(origin, auth_string))
         deadline = time.monotonic() + _STARTUP_SECONDS
         while not lets_us_in(f"{origin}/api", auth_string):
             if server.has_exited or time.monotonic() > deadline:
@@ -118,7 +117,7 @@ def _schedule_again(flow_runs: list[UUID]) -> None:
                 client.set_flow_run_state(own, AwaitingRetry(message=SERVICE_STOPPED), force=True)
 
 
-def _server_environment(origin: str) -> dict[str, str]:
+def _server_environment(origin: str, auth_string: str | None) -> dict[str, str]:
     state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "rolleval", "prefect").expanduser()
     home = Path(os.environ.get("PREFECT_HOME") or state).expanduser().absolute()
     try:
@@ -134,16 +133,9 @@ def _server_environment(origin: str) -> dict[str, str]:
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
     }
-    auth = get_current_settings().server.api.auth_string
     # The setting may come from a profile, which the server would not see under another home.
-    fixed = {"PREFECT_HOME": str(home), **({"PREFECT_SERVER_API_AUTH_STRING": auth.get_secret_value()} if auth else {})}
+    fixed = {"PREFECT_HOME": str(home), **({"PREFECT_SERVER_API_AUTH_STRING": auth_string} if auth_string else {})}
     return defaults | environment_without_keys() | fixed
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 def _check_free(host: str, port: int) -> None:

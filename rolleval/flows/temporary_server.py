@@ -20,17 +20,9 @@ from rolleval.processes.service import service_api
 
 _STARTUP_SECONDS = 600
 
-# The server's start is nearly all imports, whose objects live on. Looking for garbage among them takes a third of it.
-_SERVE = """
-import gc, sys
-gc.disable()
-import uvicorn
-from prefect.server.api.server import create_app
-app = create_app()
-gc.freeze()
-gc.enable()
-uvicorn.run(app, host=sys.argv[1], port=int(sys.argv[2]), log_level="error")
-"""
+
+def server_command(host: str, port: int) -> list[str]:
+    return [sys.executable, "-m", "rolleval.flows.server_process", host, str(port)]
 
 
 class TemporaryServer(ExitStack):
@@ -63,7 +55,7 @@ class TemporaryServer(ExitStack):
         self._is_from_template = _copy_database(self._template, self._database)
         inherited = {name: value for name, value in environment_without_keys().items() if "PREFECT_" not in name}
         self._process.start(
-            [sys.executable, "-c", _SERVE, HOST, str(self._process.port)],
+            server_command(HOST, self._process.port),
             {
                 **inherited,
                 "PREFECT_HOME": str(self._process.scratch),
@@ -73,7 +65,6 @@ class TemporaryServer(ExitStack):
                 "PREFECT_UI_ENABLED": "false",
                 "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
                 "PREFECT__SERVER_EPHEMERAL": "1",
-                "PREFECT__SERVER_FINAL": "1",
                 "DO_NOT_TRACK": "1",
             },
         )

@@ -1,5 +1,6 @@
 """A child server on loopback."""
 
+import ipaddress
 import os
 import re
 import socket
@@ -26,6 +27,12 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         return int(probe.getsockname()[1])
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def environment_without_keys() -> dict[str, str]:

@@ -84,7 +84,7 @@ def test_the_temporary_server_leaves_nothing_behind(endpoint, flags, tmp_path, i
     process = start("run", *flags, "--json", env=env)
     wait_until(lambda: endpoint.requests or process.poll() is not None, timeout=240)
     children = psutil.Process(process.pid).children(recursive=True)
-    assert any("uvicorn" in str(child.cmdline()) for child in children)
+    assert any("server_process" in str(child.cmdline()) for child in children)
     assert not any(KEY in child.environ().values() for child in children)
     if is_killed:
         process.kill()
@@ -122,8 +122,10 @@ def test_a_run_outlives_its_prefect_server(endpoint, flags):
     endpoint.delay = 0.5
     process = start("run", *flags, "--concurrency", 8, "--json")
     wait_until(lambda: endpoint.requests or process.poll() is not None, timeout=240)
-    [child for child in psutil.Process(process.pid).children(recursive=True) if "uvicorn" in str(child.cmdline())][
-        -1
-    ].kill()
+    [
+        child
+        for child in psutil.Process(process.pid).children(recursive=True)
+        if "server_process" in str(child.cmdline())
+    ][-1].kill()
     done = finish(process)
     assert (done.returncode, json.loads(done.stdout)["benchmarks"][FULL]["answered"]) == (0, 60)

@@ -19,7 +19,7 @@ import pytest
 from rolleval.processes.server import ChildServer, free_port
 from testkit import servers
 from testkit.rows import write_rows
-from tests.support import FULL, finish, is_gone, missing_program, prefect_call, prefect_records, start, wait_until
+from tests.support import FULL, finish, is_gone, missing_program, prefect_records, start, wait_until
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_serve_is_the_whole_service_and_run_uses_it(watch, flags, endpoint, tmp_
         wait_until(lambda: api.get("/deployments/name/evaluate/team").json()["parameters"]["model"] == "added", every=1)
         endpoint.delay = 1.5
         roll = api.get("/deployments/name/roll/team").json()["id"]
-        started = prefect_call("POST", f"{api.base_url}deployments/{roll}/create_flow_run", {}, auth=api.auth)
+        started = api.post(f"/deployments/{roll}/create_flow_run", json={}, timeout=60)
         assert started.status_code == 201
         wait_until(lambda: endpoint.requests > 70)
         children = psutil.Process(service.pid).children(recursive=True)

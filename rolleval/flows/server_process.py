@@ -1,0 +1,104 @@
+"""The process of a Prefect server that rolleval starts: `python -m rolleval.flows.server_process HOST PORT`."""
+
+import asyncio
+import gc
+import random
+import sys
+from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from rolleval.processes.server import is_loopback
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Message, Receive, Send], Awaitable[None]]
+
+_TRIES = 30
+_LONGEST_PAUSE_SECONDS = 0.5
+_BUSY = 503
+
+
+def patient(app: App) -> App:
+    """SQLite refuses a write if another came after its read. Prefect's client tries again; its UI doesn't."""
+
+    async def serve(scope: Message, receive: Receive, send: Send) -> None:
+        heard: list[Message] = []
+        for tries in range(1, _TRIES if scope["type"] == "http" else 0):
+            if await _answered(app, scope, _replaying(heard, receive), send):
+                return
+            await asyncio.sleep(random.uniform(0, min(0.02 * tries, _LONGEST_PAUSE_SECONDS)))
+        await app(scope, _replaying(heard, receive) if heard else receive, send)
+
+    return serve
+
+
+def _replaying(heard: list[Message], receive: Receive) -> Receive:
+    earlier = iter(heard.copy())
+
+    async def replay() -> Message:
+        if (message := next(earlier, None)) is None:
+            heard.append(message := await receive())
+        return message
+
+    return replay
+
+
+async def _answered(app: App, scope: Message, receive: Receive, send: Send) -> bool:
+    is_busy = False
+
+    async def send_unless_busy(message: Message) -> None:
+        nonlocal is_busy
+        is_busy = is_busy or message.get("status") == _BUSY
+        if not is_busy:
+            await send(message)
+
+    try:
+        await app(dict(scope), receive, send_unless_busy)
+    except Exception:  # Starlette raises an error again after it has answered for it
+        if not is_busy:
+            raise
+    return not is_busy
+
+
+def only_as_loopback(app: App) -> App:
+    """A web page can point its own name at 127.0.0.1, and could then give the worker a command."""
+
+    async def serve(scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or _names_loopback(dict(scope["headers"]).get(b"host", b"")):
+            await app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            words = b"Under another name than localhost, this server needs PREFECT_SERVER_API_AUTH_STRING."
+            await send({"type": "http.response.start", "status": 403, "headers": [(b"content-type", b"text/plain")]})
+            await send({"type": "http.response.body", "body": words})
+
+    return serve
+
+
+def _names_loopback(header: bytes) -> bool:
+    with suppress(ValueError):
+        return is_loopback(urlsplit(f"//{header.decode()}").hostname or "")
+    return False
+
+
+def main(host: str, port: str) -> None:
+    # The start is nearly all imports, whose objects live on. Looking for garbage among them takes a third of it.
+    gc.disable()
+    import uvicorn
+    from prefect.server.api.server import create_app
+    from prefect.settings import get_current_settings
+
+    app = patient(create_app(final=True))
+    if not get_current_settings().server.api.auth_string:
+        app = only_as_loopback(app)
+    gc.freeze()
+    gc.enable()
+    uvicorn.run(app, host=host, port=int(port), log_level="error", interface="asgi3")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
