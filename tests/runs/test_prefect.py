@@ -122,10 +122,8 @@ def test_a_run_outlives_its_prefect_server(endpoint, flags):
     endpoint.delay = 0.5
     process = start("run", *flags, "--concurrency", 8, "--json")
     wait_until(lambda: endpoint.requests or process.poll() is not None, timeout=240)
-    [
-        child
-        for child in psutil.Process(process.pid).children(recursive=True)
-        if "server_process" in str(child.cmdline())
-    ][-1].kill()
+    children = psutil.Process(process.pid).children(recursive=True)
+    *_, server = (child for child in children if "server_process" in str(child.cmdline()))
+    server.kill()
     done = finish(process)
     assert (done.returncode, json.loads(done.stdout)["benchmarks"][FULL]["answered"]) == (0, 60)
