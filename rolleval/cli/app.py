@@ -88,8 +88,9 @@ def execute(arguments: list[str]) -> int:
 
 
 def _set_up_process() -> None:
-    # Unwinding on SIGTERM, as on Ctrl-C, removes temporary files.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Unwinding removes temporary files. A script's background job would otherwise ignore SIGINT.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     os.environ.setdefault("DO_NOT_TRACK", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("rolleval")

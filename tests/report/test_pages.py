@@ -123,7 +123,9 @@ def test_several_runs_show_ties_differences_and_rows_side_by_side(evaluate, mode
 def test_the_viewer_answers_alike_from_s3_and_only_reads(evaluate, models, bucket, visit):
     results = [evaluate(model=name, store=bucket) for name in ("good", "twin")]
     before = open_store(bucket).walk()
+    usual = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as for a script's background job
     viewer = start("view", "--store", bucket, "--port", 0)
+    signal.signal(signal.SIGINT, usual)
     try:
         address = viewer.stdout.readline().split()[3]
         page = visit(address)
