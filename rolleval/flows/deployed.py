@@ -15,7 +15,7 @@ from rolleval.errors import InputError, RollevalError
 from rolleval.flows import evaluate as evaluating
 from rolleval.flows import roll as rolling
 from rolleval.flows.automations import SERVICE_STOPPED
-from rolleval.flows.run_page import flow_run_id, forwarding_log, page_link
+from rolleval.flows.run_page import end_abandoned_tasks, flow_run_id, forwarding_log, page_link
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.prepare import config_to_resume, draft_run, record_run, settled_config
 from rolleval.pipeline.rescoring import draft_rescoring
@@ -80,6 +80,8 @@ def _note_crashes(watch: Watch) -> None:
     with get_client(sync_client=True) as client:
         states = sorted(client.read_flow_run_states(flow_run_id()), key=lambda state: state.timestamp)
     endings = [state for state in states if state.is_final() or state.message == SERVICE_STOPPED]
+    if endings:
+        end_abandoned_tasks()
     crashes = next((count for count, state in enumerate(reversed(endings)) if not state.is_crashed()), len(endings))
     if crashes >= MOST_CRASHES:
         raise RollevalError(f"The flow run has crashed {crashes} times in a row, so it is not resumed again.")

@@ -9,7 +9,9 @@ from uuid import UUID
 
 from prefect import get_client, get_run_logger
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.context import FlowRunContext
+from prefect.states import Crashed
 from prefect.utilities.urls import url_for
 
 from rolleval.pipeline.attempt import Progress
@@ -72,6 +74,17 @@ def forwarding_log() -> Iterator[None]:
     finally:
         own.removeHandler(forwarder)
         own.setLevel(level)
+
+
+def end_abandoned_tasks() -> None:
+    """The tasks of an attempt that died would show as running for ever, also in its subflows."""
+    own = flow_run_id()
+    running = TaskRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
+    with suppress(Exception), get_client(sync_client=True) as client:  # a run goes on without its page
+        for field in ("id", "parent_flow_run_id"):
+            flow_runs = FlowRunFilter.model_validate({field: {"any_": [own]}})
+            for task in client.read_task_runs(flow_run_filter=flow_runs, task_run_filter=running):
+                client.set_task_run_state(task.id, Crashed(message="Its process ended."), force=True)
 
 
 def show_markdown(title: str, markdown: str) -> None:

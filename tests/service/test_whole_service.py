@@ -114,6 +114,8 @@ def test_a_form_a_schedule_and_a_dead_worker(stack, browser, cli, watch, rows, e
     assert roll["auto_scheduled"]
     assert re.search("RUNNING CRASHED SCHEDULED .*RUNNING COMPLETED", " ".join(states_of(stack, roll["id"])))
     assert prefect_records(stack, "flow_runs", flow_runs={"state": {"type": {"any_": ["RUNNING"]}}}) == []
+    running = {"state": {"type": {"any_": ["RUNNING"]}}}
+    wait_until(lambda: not prefect_records(stack, "task_runs", task_runs=running), every=1)
     # The kill loses what arrived since the last checkpoint, and no old row is asked.
     assert (len(endpoint.asked), 160 <= endpoint.requests < 200) == (160, True)
     assert [notice["event"] for notice in webhook.received] == ["failure", "snapshot"]
