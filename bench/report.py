@@ -1,6 +1,7 @@
 """Time the report and the viewer on two runs of the full set, in Chromium. Exit status 1 if a limit is missed."""
 
 import argparse
+import os
 import shutil
 import statistics
 import subprocess
@@ -10,11 +11,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import fsspec
 from playwright.sync_api import Browser, Page
 
 from bench.measure import exit_status, measure
+from bench.peers import PEERS
 from bench.runs import DATASET, ROLLEVAL, figures_of, run_command
-from testkit import environment, rows
+from rolleval.processes.server import HOST, ChildServer
+from testkit import environment, rows, servers
 from testkit.browser import chromium
 from testkit.instant import instant_endpoint
 
@@ -24,6 +28,9 @@ FILTER_SECONDS = 1
 
 _UNTIL_READY = """async () => {
     while (document.getElementById("rows").ariaBusy !== "false") await new Promise((go) => setTimeout(go, 5));
+}"""
+_UNTIL_A_PROMPT_SHOWS = """async () => {
+    while (!document.body.textContent.includes("Answer the following")) await new Promise((go) => setTimeout(go, 5));
 }"""
 _FILTERS = (
     *(("outcome", "wrong"), ("subset", f"{DATASET}/2025a_cs_p"), ("status", "answered"), ("subset", "")),
@@ -35,7 +42,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1.0, help="the share of the 245,433 published rows")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the two runs for the next time")
+    parser.add_argument("--weed", help="SeaweedFS's program, to time the viewer on S3 too")
+    parser.add_argument("--inspect", action="store_true", help="also time Inspect's viewer, on its share of the rows")
+    parser.add_argument("--home", type=Path, default=Path(".tools/peers"), help="where the peers are installed")
     options = parser.parse_args()
+    if options.inspect:
+        PEERS["inspect"].install(options.home)
     environment.isolate()
     with tempfile.TemporaryDirectory() as scratch, chromium(shutil.which("chromium") or "chromium") as browser:
         store = _store_with_two_runs(options.keep or Path(scratch), options.scale)
@@ -48,7 +60,15 @@ def main() -> int:
             print(f"{title}: written in {written.seconds:.1f} s and {written.peak_mb:.0f} MB; ", end="")
             print(f"{size:.1f} MB, opens in {opening:.2f} s", flush=True)
             checks[f"the report of {title} is small and opens quickly"] = size < MOST_MB and opening < OPEN_SECONDS
-        checks["every filter answers within a second"] = _slowest_filter(browser, store, ids) < FILTER_SECONDS
+        checks["every filter answers within a second"] = _slowest_filter(browser, str(store), ids) < FILTER_SECONDS
+        if options.weed:
+            with servers.seaweedfs_server(options.weed) as address:
+                os.environ["AWS_ENDPOINT_URL"], copy = address, f"s3://{servers.BUCKET}/bench"
+                fsspec.filesystem("s3").put(str(store), copy, recursive=True)
+                print("on S3:")
+                checks["also on S3"] = _slowest_filter(browser, copy, ids) < FILTER_SECONDS
+        if options.inspect:
+            _time_inspect(browser, options.home, (options.keep or Path(scratch)).absolute() / "inspect")
     return exit_status(checks)
 
 
@@ -74,8 +94,8 @@ def _timed(page: Page, act: Callable[[], object]) -> float:
     return time.monotonic() - began
 
 
-def _slowest_filter(browser: Browser, store: Path, ids: list[str]) -> float:
-    command = [*ROLLEVAL, "view", "--store", str(store), "--port", "0"]
+def _slowest_filter(browser: Browser, store: str, ids: list[str]) -> float:
+    command = [*ROLLEVAL, "view", "--store", store, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
         try:
             assert viewer.stdout
@@ -100,6 +120,25 @@ def _slowest_filter(browser: Browser, store: Path, ids: list[str]) -> float:
             return max(times)
         finally:
             viewer.terminate()
+
+
+def _time_inspect(browser: Browser, home: Path, folder: Path) -> None:
+    peer = PEERS["inspect"]
+    counts = rows.published_counts(peer.scale)
+    if not folder.exists():
+        folder.mkdir()
+        with instant_endpoint() as endpoint:
+            subprocess.run(peer.command(home, folder, endpoint.url, counts), check=True)
+    (log,) = (folder / "logs").glob("*.eval")
+    with ChildServer() as server, browser.new_page() as page:
+        address, command = f"http://{HOST}:{server.port}/", ["inspect", "view", "start", "--port", str(server.port)]
+        server.start(peer.in_its_environment(home, folder, address, command), os.environ)
+        servers.wait_for(server, lambda: server.answers("/"))
+        began = time.monotonic()
+        page.goto(f"{address}#/logs/{log.name}")
+        page.evaluate(_UNTIL_A_PROMPT_SHOWS)
+        print(f"{peer.title}: {sum(counts.values()):,} rows open in {time.monotonic() - began:.1f} s", end="")
+        print(f", from a log of {log.stat().st_size / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":
