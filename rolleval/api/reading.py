@@ -81,7 +81,7 @@ def compare(
     """
     from rolleval.analysis import comparison
     from rolleval.analysis.robustness import read_public_scores
-    from rolleval.report.export import csv_writer
+    from rolleval.report.tables import csv_writer
 
     if len(runs) < (2 if flipped else 1):
         raise InputError("give the baseline's run and then the others, as in: rolleval compare RUN latest")
@@ -154,8 +154,8 @@ def export(
     `add_to` is a submission whose other tasks go into the new one.
     """
     from rolleval.report import export as formats
+    from rolleval.report.run_result import incomplete_notice, retry_notice
     from rolleval.report.submission import write_submission
-    from rolleval.report.tables import incomplete_notice, retry_notice
     from rolleval.store.samples import sample_tables
 
     format = format or ("mera" if add_to else _FORMATS_BY_SUFFIX.get(Path(output).suffix.lower(), "jsonl"))

@@ -20,8 +20,9 @@ from rolleval.pipeline.prepare import ATTEMPT_OPTIONS, new_run, run_to_rescore, 
 from rolleval.pipeline.retry_run import run_to_retry
 from rolleval.pipeline.runner import Runner
 from rolleval.report.output_files import sink
-from rolleval.report.sheets import TerminalSheet, make_console
-from rolleval.report.tables import result_html, write_with_state
+from rolleval.report.run_result import result_with_state
+from rolleval.report.tables import as_html
+from rolleval.report.terminal import make_console, print_blocks
 from rolleval.results import ImportSummary, PickResult, WrittenPrompts
 from rolleval.runs.run import Run, open_run
 from rolleval.store.files import open_store
@@ -41,7 +42,7 @@ class LoadedResult(results.RunResult):
         return pa.concat_tables(sample_tables(open_store(self.store), self))
 
     def _repr_html_(self) -> str:
-        return result_html(self)
+        return as_html(result_with_state(self))
 
 
 RunResult = LoadedResult
@@ -146,7 +147,7 @@ def run_task(task_cfg: TaskConfig | Mapping[str, Any]) -> LoadedResult:
     """Do what EvalScope's function of this name does: evaluate a model, and print its scores."""
     options = as_run_options({name: value for name, value in dict(task_cfg).items() if value not in ({}, [])})
     result = with_protocol_note(run(validated(RunConfig, options, {name: name for name in options})))
-    write_with_state(TerminalSheet(make_console()), result)
+    print_blocks(make_console(), result_with_state(result))
     return LoadedResult(**dict(result))
 
 

@@ -13,8 +13,7 @@ from rolleval.config import (
     SourceOptions,
 )
 from rolleval.errors import InputError
-from rolleval.report.sheets import Sheet, say
-from rolleval.report.tables import write_published
+from rolleval.report.terminal import say
 from rolleval.results import better_sign
 from rolleval.runs.run import open_run
 
@@ -35,7 +34,7 @@ def audit(
     json: JsonFlag = False,
 ) -> None:
     """Count the faults in a dataset's rows and keys. For a run, also show the bias in its replies."""
-    from rolleval.report.audit import write_audit
+    from rolleval.report.audit import audit_blocks
     from rolleval.report.progress import progress_display
 
     with progress_display(output.notices) as show:
@@ -43,7 +42,7 @@ def audit(
     if json:
         output.print_json(audited.model_dump(mode="json"))
     else:
-        write_audit(output.sheet, audited)
+        output.print_tables(audit_blocks(audited))
 
 
 @with_flags("encoding")
@@ -68,8 +67,8 @@ def compare(
     """Compare runs on the rows that they share, and show each one's trend over releases."""
     from rolleval.analysis.comparison import check_gate
     from rolleval.analysis.published import place_among_published
-    from rolleval.report.comparison import write_comparison
-    from rolleval.report.figure_rows import comparison_csv, published_csv
+    from rolleval.report.comparison import comparison_blocks, comparison_figures
+    from rolleval.report.rankings import published_blocks, published_figures
 
     format = output.format_of(format, json)
     if len(references) < 2 and fail_if_worse is not None:
@@ -79,17 +78,13 @@ def compare(
     compared = reading.compare(*references, store=store, metric=metric, public=public, flipped=flipped, **given)
     results = (open_run(reading.store_at(store), run.run_id).result for run in compared.runs)
     tables = place_among_published(list(results), leaderboard, given.get("encoding")) if leaderboard else []
-
-    def write(sheet: Sheet) -> None:
-        write_comparison(sheet, compared)
-        write_published(sheet, tables)
-
     if fail_if_worse is not None:
         check_gate(compared)
     if format == "json":
         output.print_json(compared.model_dump(mode="json") | output.published_json(tables))
     else:
-        output.print_tables(format, write, lambda: published_csv(tables) if tables else comparison_csv(compared))
+        blocks = [*comparison_blocks(compared), *published_blocks(tables)]
+        output.print_in_format(format, blocks, published_figures(tables) if tables else comparison_figures(compared))
     # The margin is for rounding: 3 rows of 100 are not more than 0.03.
     limit = math.inf if fail_if_worse is None else fail_if_worse + 1e-12
     sign = better_sign(metric)

@@ -25,7 +25,7 @@ from rolleval.cli import (
 from rolleval.cli.output import BAD_INPUT, INCOMPLETE, notices
 from rolleval.cli.unknown_flags import unknown_flag
 from rolleval.errors import HubUnavailableError, RollevalError
-from rolleval.report.sheets import NoticeHandler, say
+from rolleval.report.terminal import NoticeHandler, say
 
 app = App(
     name="rolleval",

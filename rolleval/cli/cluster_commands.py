@@ -21,7 +21,7 @@ from rolleval.cli.run_commands import finish
 from rolleval.config import ClusterOptions, RunConfig, default_store, validated
 from rolleval.errors import InputError
 from rolleval.pipeline.cluster.slurm_options import SlurmOptions
-from rolleval.report.sheets import say
+from rolleval.report.terminal import say
 
 
 @with_flags(*ACCESS_FLAGS, *JUDGE_ACCESS_FLAGS, "max_cost", "accept_failed")

@@ -13,8 +13,9 @@ from rolleval.config import (
     validated,
 )
 from rolleval.datasets import catalog
-from rolleval.report.checks import write_verification
-from rolleval.report.sheets import say
+from rolleval.report.checks import verification_blocks
+from rolleval.report.tables import Table
+from rolleval.report.terminal import say
 from rolleval.store.datasets import read_listing
 from rolleval.store.files import Store, open_store
 from rolleval.text import counted
@@ -28,7 +29,7 @@ def datasets(*, store: StoreFlag = None, json: JsonFlag = False) -> None:
         output.print_json(entries)
     else:
         rows = [[entry["name"], entry["description"], _holdings(entry)] for entry in entries]
-        output.sheet.table(["dataset", "what it is", "in the store"], rows, left=3)
+        output.print_tables([Table(["dataset", "what it is", "in the store"], rows, left=3)])
 
 
 @with_flags(SourceOptions)
@@ -74,7 +75,7 @@ def verify(
     if json:
         output.print_json(verification.model_dump(mode="json"))
     else:
-        write_verification(output.sheet, verification)
+        output.print_tables(verification_blocks(verification))
     return output.COMPLETE if verification.ok else output.INCOMPLETE
 
 

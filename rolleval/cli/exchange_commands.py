@@ -12,7 +12,7 @@ from rolleval.cli.run_commands import DryRunFlag, finish, run_or_preview
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
 from rolleval.exchange.evalscope import as_run_options, with_protocol_note
-from rolleval.report.sheets import say
+from rolleval.report.terminal import say
 from rolleval.results import ImportSummary
 from rolleval.text import byte_size, counted
 

@@ -2,13 +2,13 @@
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from rolleval.errors import InputError
-from rolleval.report.latex import LatexSheet
-from rolleval.report.sheets import MarkdownSheet, Sheet, TerminalSheet, make_console, say
-from rolleval.report.tables import incomplete_notice, write_result
+from rolleval.report.run_result import incomplete_notice, result_blocks
+from rolleval.report.tables import Block, Table, as_csv, as_latex, as_markdown
+from rolleval.report.terminal import make_console, print_blocks, say
 from rolleval.results import PublishedTable, RunResult
 
 TableFormat = Literal["text", "markdown", "csv", "latex", "json"]
@@ -19,7 +19,6 @@ BAD_INPUT = 2
 
 results = make_console()
 notices = make_console(stderr=True)
-sheet = TerminalSheet(results)
 
 
 def print_json(document: Any) -> None:
@@ -34,7 +33,7 @@ def present(result: RunResult, *, as_json: bool) -> int:
         for warning in result.warnings:
             say(notices, f"Warning: {warning}", "yellow")
     else:
-        write_result(sheet, result)
+        print_tables(result_blocks(result))
     if (result.part or result).complete:
         return COMPLETE
     sys.stdout.flush()
@@ -42,15 +41,20 @@ def present(result: RunResult, *, as_json: bool) -> int:
     return INCOMPLETE
 
 
-def print_tables(format: TableFormat, write: Callable[[Sheet], None], as_csv: Callable[[], bytes]) -> None:
-    if format == "text":
-        write(sheet)
-    elif format == "csv":
-        sys.stdout.buffer.write(as_csv())
+def print_tables(blocks: Iterable[Block]) -> None:
+    print_blocks(results, blocks)
+
+
+def print_in_format(format: TableFormat, blocks: Iterable[Block], figures: Table) -> None:
+    """Print the blocks, which are for people. CSV is for programs, and holds the unrounded `figures` instead."""
+    if format == "csv":
+        sys.stdout.buffer.write(as_csv(figures))
+    elif format == "markdown":
+        sys.stdout.buffer.write(as_markdown(blocks).encode())
+    elif format == "latex":
+        sys.stdout.buffer.write(as_latex(blocks).encode())
     else:
-        document = MarkdownSheet() if format == "markdown" else LatexSheet()
-        write(document)
-        sys.stdout.buffer.write(str(document).encode())
+        print_tables(blocks)
 
 
 def format_of(format: TableFormat, json: bool) -> TableFormat:

@@ -16,7 +16,7 @@ from rolleval.cli.flags import StoreFlag
 from rolleval.config import default_store
 from rolleval.errors import InputError
 from rolleval.processes.logins import STATED_VARIABLE, Login, private_file
-from rolleval.report.sheets import say
+from rolleval.report.terminal import say
 from rolleval.store.files import open_store
 from rolleval.text import counted
 

@@ -16,9 +16,11 @@ from rolleval.cli import output
 from rolleval.cli.flags import FormatFlag, JsonFlag, LeaderboardFlag, RunArgument, StoreFlag, Words
 from rolleval.errors import InputError, did_you_mean
 from rolleval.pipeline.answering.lost_answers import lost
-from rolleval.report.sheets import Sheet, plain_percent, say, terminal_table
-from rolleval.report.states import PROCESS_COLUMNS, process_rows, state_line
-from rolleval.report.tables import incomplete_notice, write_published, write_with_state
+from rolleval.report.cells import plain_percent
+from rolleval.report.run_result import incomplete_notice, result_figures, result_with_state
+from rolleval.report.states import process_table, state_line
+from rolleval.report.tables import Table
+from rolleval.report.terminal import say, terminal_table
 from rolleval.results import RunState, RunSummary
 from rolleval.runs.run import Run, open_run
 from rolleval.store import runs as stored_runs
@@ -57,7 +59,7 @@ def runs(
         say(output.results, f"No runs in {opened.uri}{' match' if is_filtered else ''}.")
     else:
         header = ["run", "name or model", "state", "acc, %", "rows", "cost"]
-        output.sheet.table(header, list(map(_as_row, listed)), left=4)
+        output.print_tables([Table(header, list(map(_as_row, listed)), left=4)])
     for run in (run for run in listed if run.state == "damaged"):
         say(output.notices, f"Run {run.run_id} is damaged: {run.reason}", "yellow")
     if len(found) > limit:
@@ -90,18 +92,14 @@ def show(
         return output.present(result, as_json=format == "json")
 
     from rolleval.analysis.published import place_among_published
-    from rolleval.report.figure_rows import published_csv, result_csv
+    from rolleval.report.rankings import published_blocks, published_figures
 
     tables = place_among_published([result], leaderboard, None) if leaderboard else []
-
-    def write(sheet: Sheet) -> None:
-        write_with_state(sheet, result, to_publish=format != "text")
-        write_published(sheet, tables)
-
     if format == "json":
         output.print_json(result.model_dump(mode="json") | output.published_json(tables))
     else:
-        output.print_tables(format, write, lambda: published_csv(tables) if tables else result_csv(result))
+        blocks = [*result_with_state(result, to_publish=format != "text"), *published_blocks(tables)]
+        output.print_in_format(format, blocks, published_figures(tables) if tables else result_figures(result))
     if format == "csv":
         of_tables = [text for table in tables for text in table.warnings]
         for warning in [*of_tables, *result.warnings]:
@@ -120,8 +118,7 @@ def leaderboard(
     json: JsonFlag = False,
 ) -> None:
     """Show the leaderboard that the rolls of a watch file keep."""
-    from rolleval.report.figure_rows import leaderboard_csv
-    from rolleval.report.leaderboard import write_leaderboard
+    from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures
     from rolleval.service.watch import read_watch
 
     format = output.format_of(format, json)
@@ -141,7 +138,7 @@ def leaderboard(
     if format == "json":
         output.print_json(board.model_dump(mode="json"))
     else:
-        output.print_tables(format, lambda sheet: write_leaderboard(sheet, board), lambda: leaderboard_csv(board))
+        output.print_in_format(format, leaderboard_blocks(board), leaderboard_figures(board))
 
 
 def export(
@@ -173,7 +170,7 @@ def _follow(run: Run) -> None:
     with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
         while result.state in ("running", "queued"):
             words = Text(printable(f"{result.title}, run {result.run_id}\n{state_line(result)}"))
-            shown = Group(words, terminal_table(PROCESS_COLUMNS, process_rows(result), left=3))
+            shown = Group(words, terminal_table(process_table(result)))
             if console.is_terminal and not console.is_dumb_terminal:
                 live.update(shown, refresh=True)
             elif time.monotonic() >= due:

@@ -33,8 +33,8 @@ from rolleval.config import (
     validated,
 )
 from rolleval.models.local.checkpoints import SETTLE_SECONDS, check_pattern_options, is_pattern, require_checkpoints
-from rolleval.report.checks import write_preview
-from rolleval.report.sheets import TerminalSheet, say
+from rolleval.report.checks import preview_blocks
+from rolleval.report.terminal import say
 from rolleval.results import RunResult
 from rolleval.store.files import open_store
 
@@ -90,20 +90,20 @@ def run_or_preview(
     if as_json:
         output.print_json(planned.model_dump(mode="json"))
     else:
-        write_preview(output.sheet, planned)
+        output.print_tables(preview_blocks(planned))
     return output.COMPLETE
 
 
 def _run_checkpoints(config: RunConfig, as_json: bool) -> int:
     from rolleval.flows.checkpoints import run_checkpoints
-    from rolleval.report.curves import write_checkpoints
+    from rolleval.report.rankings import checkpoints_blocks
 
     with command_runner() as runner:
         results = run_checkpoints(config, runner)
     if as_json:
         output.print_json(results.model_dump(mode="json"))
     else:
-        write_checkpoints(TerminalSheet(output.results), results)
+        output.print_tables(checkpoints_blocks(results))
     return output.COMPLETE if results.complete else output.INCOMPLETE
 
 

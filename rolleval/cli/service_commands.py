@@ -11,9 +11,10 @@ from rolleval.cli import output
 from rolleval.cli.flags import Given, JsonFlag, with_flags
 from rolleval.cli.run_commands import command_runner
 from rolleval.config import PickOptions, RollOptions, validated
-from rolleval.report.leaderboard import write_leaderboard, write_roll
-from rolleval.report.picks import write_pick, write_previews
-from rolleval.report.sheets import TerminalSheet, say
+from rolleval.report.checks import previews_blocks
+from rolleval.report.rankings import leaderboard_blocks, pick_blocks, roll_blocks
+from rolleval.report.tables import Gap
+from rolleval.report.terminal import say
 from rolleval.results import Deployed, Previews
 from rolleval.store.files import open_store
 from rolleval.store.leaderboards import read_leaderboard
@@ -58,7 +59,7 @@ def pick(
     if json:
         output.print_json(result.model_dump(mode="json"))
     else:
-        write_pick(TerminalSheet(output.results), result)
+        output.print_tables(pick_blocks(result))
     return output.COMPLETE if result.complete else output.INCOMPLETE
 
 
@@ -66,7 +67,7 @@ def _print_previews(previews: Previews, as_json: bool) -> int:
     if as_json:
         output.print_json(previews.model_dump(mode="json"))
     else:
-        write_previews(TerminalSheet(output.results), previews)
+        output.print_tables(previews_blocks(previews))
     return output.INCOMPLETE if previews.failures else output.COMPLETE
 
 
@@ -97,12 +98,10 @@ def roll(
     if json:
         output.print_json(result.model_dump(mode="json"))
     else:
-        sheet = TerminalSheet(output.results)
         board = read_leaderboard(open_store(result.store), result.watch) if result.leaderboard else None
         if board:
-            write_leaderboard(sheet, board)
-            sheet.gap()
-        write_roll(sheet, result)
+            output.print_tables([*leaderboard_blocks(board), Gap()])
+        output.print_tables(roll_blocks(result))
     return output.COMPLETE if result.complete else output.INCOMPLETE
 
 

@@ -9,7 +9,7 @@ from rolleval.cli import output
 from rolleval.cli.flags import Given, JsonFlag, with_flags
 from rolleval.config import validated
 from rolleval.datasets.catalog import HOME_BUILT
-from rolleval.report.sheets import TerminalSheet, say
+from rolleval.report.terminal import say
 from rolleval.snapshots.settings import BuildSettings, HarvestSettings
 from rolleval.text import counted, tallied
 
@@ -62,12 +62,12 @@ def build(
 ) -> None:
     """Cut sequencing, cloze and prediction questions from papers, in ArxivRollBench's layout."""
     from rolleval.flows.commands import build_snapshot
-    from rolleval.snapshots.generator.card import write_snapshot
+    from rolleval.snapshots.generator.card import snapshot_blocks
 
     manifest = build_snapshot(papers, validated(BuildSettings, given), target)
     if json:
         output.print_json(manifest.model_dump(mode="json"))
     else:
-        write_snapshot(TerminalSheet(output.results), manifest)
+        output.print_tables(snapshot_blocks(manifest))
         flags = shlex.join(["--datasets", HOME_BUILT, "--data", f"{HOME_BUILT}={target}"])
         say(output.results, f"\nTo evaluate a model on it: rolleval run {flags} --model …")

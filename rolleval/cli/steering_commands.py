@@ -11,8 +11,9 @@ from rolleval.api.reading import store_at
 from rolleval.cli import output
 from rolleval.cli.flags import JsonFlag, RunArgument, StoreFlag, Words
 from rolleval.errors import InputError
-from rolleval.report.sheets import say
 from rolleval.report.states import state_line
+from rolleval.report.tables import Table
+from rolleval.report.terminal import say
 from rolleval.results import Pruning
 from rolleval.runs.listing import listed_run
 from rolleval.runs.run import open_run
@@ -124,7 +125,7 @@ def prune(
 def _print_pruning(result: Pruning) -> None:
     say(output.results, f"{result.store} holds {byte_size(sum(space.bytes for space in result.space))}:", "bold")
     rows = [[excerpt(space.what, 60), space.folder or "", byte_size(space.bytes)] for space in result.space]
-    output.sheet.table(["what", "folder", "size"], rows, left=2)
+    output.print_tables([Table(["what", "folder", "size"], rows, left=2)])
     for space in result.freed:
         say(output.results, f"{'Would free' if result.dry_run else 'Freed'} {byte_size(space.bytes)}: {space.what}.")
     if not result.freed:

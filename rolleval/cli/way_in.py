@@ -5,7 +5,7 @@ import sys
 
 from rolleval.cli import output
 from rolleval.processes.logins import Login
-from rolleval.report.sheets import say
+from rolleval.report.terminal import say
 from rolleval.report.viewer.server import entry_link
 
 

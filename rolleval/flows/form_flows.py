@@ -38,8 +38,8 @@ from rolleval.pipeline.attempt import Purpose
 from rolleval.pipeline.prepare import check_resumable, draft_run, joined, record_run, run_to_rescore
 from rolleval.pipeline.runner import Runner
 from rolleval.processes.runtime import use_one_heap
-from rolleval.report.sheets import percent
-from rolleval.report.tables import extent_note
+from rolleval.report.cells import percent
+from rolleval.report.run_result import extent_note
 from rolleval.results import Notice
 from rolleval.runs.run import Run, open_run
 from rolleval.secrets import is_same_url

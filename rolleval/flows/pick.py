@@ -9,10 +9,10 @@ from prefect import flow
 from rolleval.errors import RollevalError
 from rolleval.flows.endings import Ending, ending_of, recorded, run_flow
 from rolleval.flows.prefect_api import has_ui
-from rolleval.flows.run_page import PageSheet, watching_for_cancellation
+from rolleval.flows.run_page import show_card, watching_for_cancellation
 from rolleval.pipeline.prepare import check_models, joined
 from rolleval.pipeline.runner import Runner
-from rolleval.report.picks import write_pick
+from rolleval.report.rankings import pick_blocks
 from rolleval.results import PickResult
 from rolleval.runs.run import Run
 from rolleval.service.pick.contest import Contest
@@ -47,9 +47,7 @@ def pick_as_flow(runner: Runner, name: str, entries: Sequence[PickEntry], max_co
                 raise RollevalError(runner.stop.reason)
             result = Contest(runner, runs, max_cost, _ask_as_a_task).decide()
         if has_ui():
-            sheet = PageSheet()
-            write_pick(sheet, result)
-            sheet.show()
+            show_card(pick_blocks(result))
         return result
 
     def ending(result: PickResult) -> Ending[PickResult]:

@@ -16,12 +16,13 @@ from rolleval.flows.endings import Ending, ending_of, recorded, run_flow
 from rolleval.flows.evaluate import run_as_flow
 from rolleval.flows.links import viewer_address
 from rolleval.flows.prefect_api import has_ui
-from rolleval.flows.run_page import PageSheet, page_link, show_links, watching_for_cancellation
+from rolleval.flows.run_page import page_link, show_card, watching_for_cancellation
 from rolleval.flows.snapshot import build_as_flow
 from rolleval.models.local.server import keeping_servers
 from rolleval.pipeline.prepare import check_models, joined, record_run
-from rolleval.report.leaderboard import write_leaderboard, write_roll
+from rolleval.report.rankings import leaderboard_blocks, roll_blocks
 from rolleval.report.step_logs import log_by_step
+from rolleval.report.tables import Heading
 from rolleval.report.viewer.routes import leaderboard_link
 from rolleval.results import Notice, RollResult
 from rolleval.service.leaderboard import save_pages
@@ -101,17 +102,19 @@ def run_roll(roll: Roll) -> RollResult:
 
 
 def _show_on_the_page(roll: Roll, result: RollResult) -> None:
-    sheet = PageSheet()
     viewer = viewer_address(roll.store.uri)
+    links = {}
     if viewer:
-        board_link = {"Leaderboard": viewer + leaderboard_link(roll.watch.name)} if result.leaderboard else {}
-        show_links(sheet, board_link | {"All runs": f"{viewer}/"})
-    sheet.heading(f"Roll of {roll.watch.name}")
-    write_roll(sheet, result.model_copy(update={"leaderboard": None}) if viewer else result)
+        if result.leaderboard:
+            links["Leaderboard"] = viewer + leaderboard_link(roll.watch.name)
+        links["All runs"] = f"{viewer}/"
+        # The link takes the place of the files' path.
+        result = result.model_copy(update={"leaderboard": None})
+    blocks = [Heading(f"Roll of {roll.watch.name}"), *roll_blocks(result)]
     board = roll.board
     if board:
-        write_leaderboard(sheet, board)
-    sheet.show()
+        blocks += leaderboard_blocks(board)
+    show_card(blocks, links)
 
 
 def ending(roll: Roll, result: RollResult) -> Ending[RollResult]:

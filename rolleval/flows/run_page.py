@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -20,8 +20,8 @@ from rolleval.flows.links import ui_link, viewer_address
 from rolleval.flows.prefect_api import has_ui
 from rolleval.processes.runtime import on_a_thread
 from rolleval.report.progress import Meter, ProgressLines
-from rolleval.report.sheets import MarkdownSheet
-from rolleval.report.tables import write_result
+from rolleval.report.run_result import result_blocks
+from rolleval.report.tables import Block, Heading, Line, as_markdown, markdown_cell
 from rolleval.report.viewer.routes import report_link, run_link, wrong_answers_link
 from rolleval.results import RunResult
 from rolleval.runs.run import Run
@@ -106,19 +106,28 @@ def end_abandoned_tasks(state: State[Any]) -> None:
                 client.set_task_run_state(task.id, state.fresh_copy(), force=True)
 
 
-class PageSheet(MarkdownSheet):
-    """The text of a flow run's card “Results”."""
+def show_card(blocks: Iterable[Block], links: Mapping[str, str] | None = None, notice: str = "") -> None:
+    """Fill a flow run's card “Results” with a notice, a row of links and the blocks, in this order."""
+    parts = []
+    if notice:
+        parts.append(as_markdown([Line(notice, "yellow")]))
+    if links:
+        parts.append(" · ".join(f"[{markdown_cell(title)}](<{address}>)" for title, address in links.items()) + "\n")
+        # The log is the tab that a flow run's page opens with.
+        for title, address in links.items():
+            get_run_logger().info("%s: %s", title, address)
+    parts.append(as_markdown(blocks))
+    with suppress(Exception):  # A run goes on even if its page cannot be updated.
+        _Artifact("markdown").show("\n".join(parts), "Results")
 
-    def explain_flags(self) -> None:
-        """Say on a form's card, and in its log, what the flags in a message stand for."""
-        note = note_on_flags()
-        if note:
-            self.line(note, "dim")
-            get_run_logger().info("%s", note)
 
-    def show(self) -> None:
-        with suppress(Exception):  # A run goes on even if its page cannot be updated.
-            _Artifact("markdown").show(str(self), "Results")
+def _explain_flags() -> list[Line]:
+    """Log what the flags in a message stand for on a form, and return the same words for its card."""
+    note = note_on_flags()
+    if not note:
+        return []
+    get_run_logger().info("%s", note)
+    return [Line(note, "dim")]
 
 
 class _Artifact:
@@ -158,11 +167,9 @@ class RunPage:
         self._lock = threading.Lock()
 
     def begin(self) -> None:
-        sheet = PageSheet()
-        sheet.heading(f"{self._run.result.title}, run {self._run.id}")
-        sheet.line("The run is under way, and its results will appear here.")
-        self._link(sheet, {"Live progress": run_link(self._run.id)})
-        sheet.show()
+        heading = Heading(f"{self._run.result.title}, run {self._run.id}")
+        notice = Line("The run is under way, and its results will appear here.")
+        show_card([heading, notice], self._links({"Live progress": run_link(self._run.id)}))
 
     def update(self) -> None:
         progress = self._progress
@@ -185,14 +192,14 @@ class RunPage:
         accs = [figures.metrics["acc"] for figures in result.benchmarks.values()]
         if any(acc and acc.value < 1 for acc in accs):
             links["Wrong answers"] = wrong_answers_link(result.run_id)
-        sheet = PageSheet()
+        links["State and progress"] = run_link(result.run_id)
+        notice = ""
         if not is_complete:
-            sheet.line(f"The run is incomplete. {explained(reason_of(result))} {how_to_go_on(result)}", "yellow")
-        self._link(sheet, links | {"State and progress": run_link(result.run_id)})
-        write_result(sheet, result, with_paths=not self._viewer)
+            notice = f"The run is incomplete. {explained(reason_of(result))} {how_to_go_on(result)}"
+        blocks = list(result_blocks(result, with_paths=not self._viewer))
         if result.warnings:
-            sheet.explain_flags()
-        sheet.show()
+            blocks += _explain_flags()
+        show_card(blocks, self._links(links), notice)
 
     def fail(self, message: str) -> None:
         self._end(self._share(), "Failed.")
@@ -204,9 +211,10 @@ class RunPage:
             self._log.info("%s", words)
             self._bar.show(percent, words)
 
-    def _link(self, sheet: PageSheet, routes: Mapping[str, str]) -> None:
-        if self._viewer:
-            show_links(sheet, {title: self._viewer + route for title, route in routes.items()})
+    def _links(self, routes: Mapping[str, str]) -> dict[str, str]:
+        if not self._viewer:
+            return {}
+        return {title: self._viewer + route for title, route in routes.items()}
 
     def _share(self) -> float:
         return round(min(100.0, 100 * self._progress.counts.done / max(1, self._progress.to_ask)), 1)
@@ -214,15 +222,4 @@ class RunPage:
 
 def show_failure(message: str, *, may_name_flags: bool = False) -> None:
     """Make the reason why a flow run has failed the text of its card."""
-    sheet = PageSheet()
-    sheet.line(message, "yellow")
-    if may_name_flags:
-        sheet.explain_flags()
-    sheet.show()
-
-
-def show_links(sheet: MarkdownSheet, links: Mapping[str, str]) -> None:
-    """Put links on a card, and into the log, which is the tab that a flow run's page opens with."""
-    sheet.links(links)
-    for title, address in links.items():
-        get_run_logger().info("%s: %s", title, address)
+    show_card(_explain_flags() if may_name_flags else [], notice=message)

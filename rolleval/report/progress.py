@@ -12,7 +12,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from rolleval.control import PHASES, Phase, Progress, RateMeter
-from rolleval.report.sheets import say
+from rolleval.report.terminal import say
 from rolleval.text import clock, dollars, duration, rows_a_second
 
 _FIRST_LINE_SECONDS = 2

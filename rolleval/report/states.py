@@ -1,11 +1,9 @@
 """Put a run's state, and the progress of its processes, into words and tables."""
 
 from rolleval.control import PHASES
-from rolleval.report.sheets import Sheet
+from rolleval.report.tables import Table
 from rolleval.results import Heartbeat, RunResult
 from rolleval.text import clock, counted, dollars, dollars_or_dash, excerpt, rows_a_second
-
-PROCESS_COLUMNS = ("process", "machine", "doing", "asked", "rows/s", "cost", "time left")
 
 
 def state_line(result: RunResult) -> str:
@@ -24,8 +22,8 @@ def state_line(result: RunResult) -> str:
     return f"The run has {result.state}{progress}. {result.stopped or ''}".rstrip()
 
 
-def process_rows(result: RunResult) -> list[list[str]]:
-    """Return a row of `PROCESS_COLUMNS` for each job part and each Ray worker."""
+def process_table(result: RunResult) -> Table:
+    """Make a table with a row for each job part and each Ray worker."""
     rows = []
     for process in result.processes:
         has_parts = any(other.part for other in result.processes)
@@ -38,24 +36,10 @@ def process_rows(result: RunResult) -> list[list[str]]:
         left = "-" if process.seconds_left is None else clock(process.seconds_left)
         figures = [asked, _rate(process.rate), dollars_or_dash(process.dollars), left]
         rows.append([name, excerpt(process.machine, 40) or "-", _doing(process), *figures])
-        rows += [
-            [
-                "worker",
-                excerpt(worker.name, 40),
-                "",
-                f"{worker.asked:,}",
-                _rate(worker.rate),
-                dollars_or_dash(worker.dollars),
-                "",
-            ]
-            for worker in process.workers
-        ]
-    return rows
-
-
-def write_processes(sheet: Sheet, result: RunResult) -> None:
-    if result.state != "stopped" or any(process.part for process in result.processes):
-        sheet.table(PROCESS_COLUMNS, process_rows(result), left=3)
+        for worker in process.workers:
+            figures = [f"{worker.asked:,}", _rate(worker.rate), dollars_or_dash(worker.dollars), ""]
+            rows.append(["worker", excerpt(worker.name, 40), "", *figures])
+    return Table(["process", "machine", "doing", "asked", "rows/s", "cost", "time left"], rows, left=3)
 
 
 def _doing(process: Heartbeat) -> str:

@@ -1,372 +1,209 @@
-"""Write a run's result as compact tables, for a terminal, Markdown or a notebook."""
+"""A table and the lines around it as plain values, and their writers for Markdown, HTML, LaTeX and CSV.
 
-from collections.abc import Iterator, Mapping, Sequence
+Blocks hold unescaped text, and each writer escapes it for its format. The writer for text is in `terminal.py`.
+"""
 
-from rolleval.advice import next_step
-from rolleval.datasets.catalog import benchmark_named
-from rolleval.report.sheets import (
-    METRIC_TITLES,
-    HtmlSheet,
-    Sheet,
-    percent,
-    plain_percent,
-    points,
-    with_interval,
-)
-from rolleval.report.states import state_line, write_processes
-from rolleval.results import (
-    CONTINUOUS_METRICS,
-    STATUSES,
-    SUBJECT,
-    BenchmarkResult,
-    GroupResult,
-    JudgeResult,
-    Price,
-    Prompting,
-    PublishedTable,
-    Retry,
-    RunResult,
-    Usage,
-    Verdicts,
-)
-from rolleval.store.runs import command_for
-from rolleval.text import counted, dollars, duration, excerpt, shortened
+import codecs
+import csv
+import html
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
 
-NO_PRICE = "unknown; --price IN,OUT states the price."
-_GROUPS_AND_NAME_CHARS = (12, 30)
-_PUBLISHED_GROUPS_AND_NAME_CHARS = (100, 120)
-_MOST_RANGES = 8
+from rolleval.text import printable
+
+_MARKDOWN_CODE = re.compile(r"((?<!`)`[^`]+`(?!`))")
+_MARKUP = re.compile(r"[\\`*<>&~$@#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|:(?=//)|(?<=www)\.")
+_OPENS_A_BLOCK = re.compile(r"^(\d+(?=[.)])|(?=[-+=\[]))")
+_LATEX_COMMANDS = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "…": r"\ldots{}", "–": "--", "·": r"\textperiodcentered{}"},
+}
+_FIGURE_WITH_INTERVAL = re.compile(r"([-+]?[\d.]+) (\[[-+]?[\d.]+, [-+]?[\d.]+\])")
+_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+
+Cell = str | float | None
 
 
-def write_result(sheet: Sheet, result: RunResult, *, to_publish: bool = False, with_paths: bool = True) -> None:
-    """Write a result. `to_publish` is for readers without the store, who get more groups and no paths or bills."""
-    sheet.heading(f"{result.title}, run {result.run_id}")
-    if result.tags:
-        sheet.line(f"Tags: {', '.join(result.tags)}", "dim")
-    is_live = result.state in ("running", "queued") and not result.complete
-    if result.processes:
-        write_processes(sheet, result)
-    if is_live:
-        return
-    for way in ways_of_asking(result):
-        sheet.line(way, "bold")
-    if result.complete:
-        but = ", except bits per byte" if result.method == "text" else ""
-        sheet.line(f"Scores are percentages{but}, with their 95% intervals in brackets.", "dim")
-    for name, benchmark in result.benchmarks.items():
-        sheet.gap()
-        sheet.heading(f"{name}: {benchmark.title}. Protocol {result.protocol.title}, method {result.method}")
-        if result.complete:
-            _write_benchmark(sheet, name, benchmark, result, to_publish)
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    left: int = 1
+    """So many of the first columns hold words, and are aligned left. The others hold figures."""
+
+    def texts(self, escape: Callable[[str], str]) -> list[list[str]]:
+        """Return the header and then each row, with every cell as escaped text."""
+        return [[escape("" if cell is None else str(cell)) for cell in row] for row in (self.header, *self.rows)]
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    style: str = ""
+    """A terminal's style, such as "bold cyan". Other formats take what they can show of it."""
+
+
+class Gap:
+    """An empty line, for the formats that do not set blocks apart by themselves."""
+
+
+Block = Table | Heading | Line | Gap
+
+
+def warning_lines(warnings: Iterable[str]) -> list[Line]:
+    return [Line(f"Warning: {warning}", "yellow") for warning in warnings]
+
+
+def failure_lines(failures: Iterable[str]) -> list[Line]:
+    return [Line(f"Failed: {failure}", "red") for failure in failures]
+
+
+def as_markdown(blocks: Iterable[Block]) -> str:
+    parts: list[str] = []
+    for block in blocks:
+        match block:
+            case Heading(text):
+                parts.append(f"{'###' if parts else '##'} {_markdown_line(text)}")
+            case Line(text, style) if "bold" in style:
+                parts.append(f"**{_markdown_line(text)}**")
+            case Line(text, style) if "yellow" in style:
+                parts.append(f"> {_markdown_line(text)}")
+            case Line(text):
+                parts.append(_markdown_line(text))
+            case Table():
+                header, *rows = block.texts(markdown_cell)
+                rule = ["---"] * block.left + ["---:"] * (len(header) - block.left)
+                parts.append("\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows)))
+    return "\n\n".join(parts) + "\n"
+
+
+def markdown_cell(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", _one_line(text)).replace("|", r"\|")
+
+
+def _markdown_line(text: str) -> str:
+    """Make a text one line that Markdown shows as it is. Code between backticks is left alone."""
+    pieces = _MARKDOWN_CODE.split(_one_line(text.replace("   ", " · ")))
+    # The split leaves code at the odd places.
+    pieces[::2] = [_MARKUP.sub(r"\\\g<0>", piece) for piece in pieces[::2]]
+    return _OPENS_A_BLOCK.sub(r"\1\\", "".join(pieces))
+
+
+def as_html(blocks: Iterable[Block]) -> str:
+    parts = []
+    for block in blocks:
+        match block:
+            case Heading(text):
+                parts.append(f"<h4>{_html_text(text)}</h4>")
+            case Line(text, style):
+                tag = "span"
+                if "bold" in style:
+                    tag = "b"
+                elif "dim" in style:
+                    tag = "small"
+                parts.append(f"<p><{tag}>{_html_text(text.replace('   ', ' · '))}</{tag}></p>")
+            case Table():
+                header, *rows = block.texts(_html_text)
+                body = "".join(_html_row(row, block.left) for row in rows)
+                parts.append(f"<table><thead>{_html_row(header, len(header))}</thead><tbody>{body}</tbody></table>")
+    # Notebooks would take what stands between two dollar signs for TeX.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _html_row(cells: list[str], left: int) -> str:
+    words = "".join(f"<th>{cell}</th>" for cell in cells[:left])
+    figures = "".join(f"<td>{cell}</td>" for cell in cells[left:])
+    return f"<tr>{words}{figures}</tr>"
+
+
+def _html_text(text: str) -> str:
+    return html.escape(printable(text)).replace("$", "<span>$</span>")
+
+
+def as_latex(blocks: Iterable[Block]) -> str:
+    """Each table gets the last heading as its caption. Lines of text become comments, so that no warning is lost."""
+    lines = [r"% These tables need \usepackage{booktabs}."]
+    caption = ""
+    for block in blocks:
+        if isinstance(block, Heading):
+            caption = _latex_text(block.text)
+        match block:
+            case Heading(text) | Line(text):
+                lines.append(f"% {_latex_line(text)}")
+            case Table():
+                header, *rows = [_latex_row(row, block.left) for row in block.texts(_latex_text)]
+                alignment = "l" * block.left + "r" * (len(block.header) - block.left)
+                lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+                lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows]
+                lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+            case Gap():
+                lines.append("")
+    return "\n".join(lines) + "\n"
+
+
+def _latex_row(texts: list[str], left: int) -> str:
+    cells = []
+    for index, text in enumerate(texts):
+        figure = _FIGURE_WITH_INTERVAL.fullmatch(text)
+        if figure and index >= left:
+            cells.append(rf"{figure[1]} {{\scriptsize {figure[2]}}}".replace("-", "$-$"))
+        elif text.startswith(("[", "*", "(")):
+            # After the end of a row, LaTeX would take a bracket or a star for an argument.
+            cells.append("{}" + text)
         else:
-            sheet.line(partial_score(benchmark))
-            sheet.line(_statuses(benchmark))
-    sheet.gap()
-    for warning in result.warnings:
-        sheet.line(f"Warning: {warning}", "yellow")
-    if result.scoring_id and to_publish:
-        sheet.line(_usage(result))
-    elif result.scoring_id:
-        sheet.line(_costs(result))
-        judge = result.judge
-        if judge:
-            cost = dollars(judge.billed.dollars)
-            tokens = f"{judge.billed.prompt_tokens:,} in, {judge.billed.completion_tokens:,} out"
-            sheet.line(f"The judge was asked {counted(judge.asked, 'time')}. Tokens billed: {tokens}. Cost: {cost}.")
-        if result.lost.answers:
-            sheet.line(f"Not in that bill: {lost_in_words(result.lost)}.", "yellow")
-        basis = basis_of_cost(result)
-        if basis:
-            sheet.line(basis, "dim")
-        if with_paths:
-            sheet.line(f"Files: {result.store}/runs/{result.run_id}", "dim")
-        if with_paths and result.report:
-            sheet.line(f"Report: {result.report}", "dim")
-    elif result.part:
-        state = "done" if result.part.complete else "not done"
-        sheet.line(
-            f"Part {result.part.index} of {result.part.count} is {state}: it asked {counted(result.asked, 'row')}.",
-        )
-        merge = command_for("merge", result.run_id, result.store)
-        sheet.line(f"When all parts are done: {merge}")
-    elif result.missing:
-        rows = [[m.benchmark, m.subset, _ranges(m.ranges), f"{m.rows:,}"] for m in result.missing]
-        sheet.table(["benchmark", "subset", "rows without an answer", "in all"], rows, left=3)
-    else:
-        sheet.line("This run has no scores yet.")
-    if result.lost.answers and not result.scoring_id:
-        sheet.line(f"Not stored so far: {lost_in_words(result.lost)}.", "yellow")
+            cells.append(text)
+    return " & ".join(cells) + r" \\"
 
 
-def ways_of_asking(result: RunResult) -> Iterator[str]:
-    if result.constrained:
-        yield "Replies were constrained to each row's valid answers (--constrain)."
-    if result.imported:
-        yield f"{counted(result.imported, 'answer')} came from `rolleval import`."
-    if result.completions:
-        yield "Prompts were sent without a chat template (--completions)."
-    asked_with = _prompting(result.prompting)
-    if asked_with:
-        yield f"Asked with {asked_with}."
-    if result.retry:
-        yield retry_notice(result.retry)
-    failed = sum(benchmark.failed for benchmark in result.benchmarks.values())
-    if result.accepts_failed and failed:
-        yield f"{counted(failed, 'row')} without a reply counted as wrong (--accept-failed)."
+def _latex_text(text: str) -> str:
+    return "".join(_LATEX_COMMANDS.get(character, character) for character in _latex_line(text))
 
 
-def retry_notice(retry: Retry) -> str:
-    kinds = list(retry.only)
-    if retry.matching:
-        kinds.append(f"matching “{excerpt(retry.matching, 60)}”")
-    asked = f"{counted(retry.samples, 'row')} ({', '.join(kinds)}) asked again"
-    if retry.max_tokens:
-        asked += f" with --max-tokens {retry.max_tokens}"
-    if retry.earlier_samples:
-        asked += f", after {retry.earlier_samples:,} in earlier retries"
-    return f"A retry of run {retry.run_id}: {asked}. The other answers were kept."
+def _latex_line(text: str) -> str:
+    # TeX reads ^^M as a line's end, even where that ends a comment.
+    return _one_line(text).replace("^^", "^ ^")
 
 
-def partial_score(result: BenchmarkResult) -> str:
-    """Say what an incomplete run has in place of a score."""
-    partial = result.partial
-    if not partial:
-        return f"No score yet: {result.samples - result.failed:,} of {result.samples:,} have been asked."
-    asked = f"No score yet: {partial.rows:,} of {counted(result.rows, 'row')} asked."
-    if result.verdicts and result.verdicts.missing:
-        asked += f" The judge has {result.verdicts.missing:,} left to mark."
-    return f"{asked} Partial accuracy, on those alone: {plain_percent(partial.acc.value)}%." if partial.acc else asked
+def as_csv(table: Table) -> bytes:
+    """A row that is shorter than the header ends in empty cells."""
+    content = io.BytesIO()
+    write_rows = csv_writer(content, table.header)
+    for row in table.rows:
+        empty_cells = [None] * (len(table.header) - len(row))
+        write_rows([[*row, *empty_cells]])
+    return content.getvalue()
 
 
-def lost_in_words(lost: Usage) -> str:
-    cost = f", or {dollars(lost.dollars)}" if lost.dollars else ""
-    tokens = lost.prompt_tokens + lost.completion_tokens
-    return (
-        f"up to {counted(lost.answers, 'request')} that may have been billed and lost, of about {tokens:,} tokens{cost}"
-    )
+def csv_writer(sink: BinaryIO, header: Iterable[str]) -> Callable[[Iterable[Iterable[Cell]]], None]:
+    """Write the header, and return a function that adds rows, for tables that are too large to hold."""
+
+    def write(rows: Iterable[Iterable[Cell]]) -> None:
+        text = io.StringIO()
+        csv.writer(text).writerows(map(_csv_cell, row) for row in rows)
+        sink.write(text.getvalue().encode())
+
+    # Without the byte order mark, Excel reads Cyrillic in the system's legacy encoding.
+    sink.write(codecs.BOM_UTF8)
+    write([header])
+    return write
 
 
-def result_html(result: RunResult) -> str:
-    sheet = HtmlSheet()
-    write_with_state(sheet, result)
-    return str(sheet)
+def _csv_cell(value: Cell) -> Cell:
+    """Make a value safe for a spreadsheet. A leading apostrophe keeps text from being run as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value.replace("\r\n", "\n"))
+    return f"'{text}" if text.startswith("\t") or text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
-def write_with_state(sheet: Sheet, result: RunResult, *, to_publish: bool = False) -> None:
-    write_result(sheet, result, to_publish=to_publish)
-    if not (result.part or result).complete:
-        sheet.line(incomplete_notice(result), "yellow")
-
-
-def write_published(sheet: Sheet, tables: Sequence[PublishedTable]) -> None:
-    for table in tables:
-        ours = [line for line in table.lines if line.run_id]
-        rows = [
-            [
-                str(line.rank),
-                excerpt(line.model, 60) + (" (this run)" if line.run_id else ""),
-                *map(plain_percent, (*line.tasks.values(), line.mean)),
-            ]
-            for line in table.lines
-        ]
-        sheet.gap()
-        sheet.heading(f"Release {table.release} among the published scores, each a mean over domains")
-        sheet.table(["rank", "model", "sequencing", "cloze", "prediction", "mean"], rows, left=2)
-        for line in ours:
-            sheet.line(f"{line.model} is number {line.rank} of {len(rows)}.", "bold cyan")
-        for warning in table.warnings:
-            sheet.line(f"Warning: {warning}", "yellow")
-
-
-def incomplete_notice(result: RunResult) -> str:
-    return f"{state_line(result)}\n{next_step(result)}"
-
-
-def extent_note(result: RunResult, figures: BenchmarkResult) -> str:
-    """Say, for the place beside a score, that it rests on only some of the rows or on a retry, if it does."""
-    notes = []
-    limit = result.limit
-    if limit:
-        first = counted(int(limit), "row") if limit >= 1 else f"{100 * limit:g}%"
-        notes.append(f"limited to the first {first} of each {'subject' if SUBJECT in figures.groups else 'subset'}")
-    if figures.sample:
-        notes.append("a random sample")
-    if result.retry:
-        notes.append(f"a retry, with {counted(result.retry.all_samples, 'row')} asked again")
-    return ", ".join(notes)
-
-
-def _ranges(ranges: list[tuple[int, int]]) -> str:
-    shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges[:_MOST_RANGES])
-    return shown if len(ranges) <= _MOST_RANGES else f"{shown}, … (--json has all)"
-
-
-def _costs(result: RunResult) -> str:
-    retries = ""
-    if result.retries:
-        retries = f" with {result.retries:,} {'retry' if result.retries == 1 else 'retries'}"
-    if not result.price and result.billed.dollars is None:
-        cost = NO_PRICE
-    elif result.billed.dollars is None:
-        cost = "unknown, as the endpoint left token counts out."
-    elif result.usage.dollars in (None, result.billed.dollars):
-        cost = f"{dollars(result.billed.dollars)}."
-    else:
-        cost = f"{dollars(result.billed.dollars)}, or {dollars(result.usage.dollars)} with the reused answers."
-    if result.model_check and result.model_check.dollars:
-        cost += f" Checking the model cost {dollars(result.model_check.dollars)} more."
-    return (
-        f"Reused {counted(result.reused, 'answer')} and asked {result.asked:,}{retries}, "
-        f"in {duration(result.seconds)}. "
-        f"Tokens billed to this run: {result.billed.prompt_tokens:,} in, {result.billed.completion_tokens:,} out. "
-        f"Cost: {cost}"
-    )
-
-
-def _usage(result: RunResult) -> str:
-    usage = result.usage
-    cost = f", worth {dollars(usage.dollars)}" if usage.dollars is not None else ""
-    return f"The answers took {usage.prompt_tokens:,} tokens in and {usage.completion_tokens:,} out{cost}."
-
-
-def basis_of_cost(result: RunResult) -> str | None:
-    if result.usage.is_reported or result.billed.is_reported:
-        return "The cost is what the endpoint reported with its replies."
-    return price_line(result.price) if result.price else None
-
-
-def price_line(price: Price) -> str:
-    return f"A million tokens cost {dollars(price.input)} in and {dollars(price.output)} out, by {price.source}."
-
-
-def _write_benchmark(sheet: Sheet, name: str, result: BenchmarkResult, run: RunResult, to_publish: bool) -> None:
-    figures = {m: f"{METRIC_TITLES.get(m, m)} {with_interval(value, m)}" for m, value in result.metrics.items()}
-    continuous = [figures.pop(metric) for metric in CONTINUOUS_METRICS[run.method]]
-    figures = {metric: figures.pop(metric) for metric in [headline_metric(result)]} | figures
-    note = extent_note(run, result)
-    headline = "   ".join(figures.values())
-    if run.limit or run.retry:
-        headline += f"   ({note})"
-    sheet.line(headline, "bold cyan")
-    if continuous:
-        sheet.line("   ".join(continuous))
-    if result.scored:
-        bias = f"   position bias {plain_percent(result.position_bias)}" if run.prompting.rotate else ""
-        sheet.line(f"chance {plain_percent(result.chance)}   ceiling {plain_percent(result.ceiling)}{bias}")
-    sheet.line(_statuses(result))
-    if result.verdicts and run.judge and result.scored:
-        _write_verdicts(sheet, result, result.verdicts, run.judge)
-    sample = result.sample
-    if sample:
-        settings = f"--precision {sample.precision:g} --seed {sample.seed}"
-        sheet.line(
-            f"They are a random sample of {sample.population:,} ({'a pick' if sample.is_of_a_pick else settings})."
-        )
-    if not result.scored or not result.groups:
-        return
-    sheet.gap()
-    task_names = benchmark_named(name).tasks
-    if task_names:
-        _write_releases(sheet, result, task_names)
-        if headline_metric(result) != "acc":
-            sheet.line("As the protocol says, these are means over subsets: a task's is its mean over domains.", "dim")
-        sheet.gap()
-        domains = result.groups["domain"].items()
-        title = METRIC_TITLES.get(headline_metric(result), "acc")
-        sheet.table(["domain", "rows", title], [[d, f"{g.rows:,}", _acc(g)] for d, g in domains])
-        if result.papers:
-            _write_dates(sheet, result)
-    else:
-        _write_groups(sheet, result, *(_PUBLISHED_GROUPS_AND_NAME_CHARS if to_publish else _GROUPS_AND_NAME_CHARS))
-
-
-def _statuses(result: BenchmarkResult) -> str:
-    numbers = {status: getattr(result, status) for status in STATUSES}
-    if result.unasked:
-        numbers |= {"failed": result.failed - result.unasked, "still to ask": result.unasked}
-    counts = ", ".join(f"{number:,} {status}" for status, number in numbers.items())
-    keyed = f"; {result.scored:,} have a key" if 0 < result.scored < result.rows else ""
-    samples = f" in {result.samples:,} samples" if result.samples != result.rows else ""
-    return f"{counted(result.rows, 'row')}{samples}: {counts}{keyed}"
-
-
-def _write_dates(sheet: Sheet, result: BenchmarkResult) -> None:
-    sides = [(f"{side} the cutoff", group) for side, group in reversed(result.groups.get("cutoff", {}).items())]
-    sheet.gap()
-    rows = [
-        [name, f"{group.rows:,}", percent(group.metrics["acc"])]
-        for name, group in (*result.groups["month"].items(), *sides)
-    ]
-    sheet.table(["submitted", "rows", "acc"], rows)
-    gap = result.cutoff_gap
-    if gap:
-        sheet.line(f"Papers up to the cutoff, {gap.cutoff}, less later ones: {points(gap)} points.", "bold")
-    if not result.sample:
-        sheet.line(f"The intervals are clustered by paper, of which there are {result.papers:,}.", "dim")
-
-
-def _prompting(prompting: Prompting) -> str:
-    ways = {
-        "a system prompt": prompting.system_prompt,
-        f"{counted(prompting.shots, 'shot')} (seed {prompting.seed})": prompting.shots,
-        "every rotation of the options": prompting.rotate,
-        f"{prompting.repeats} repeats": prompting.repeats > 1,
-    }
-    return ", ".join(way for way, is_used in ways.items() if is_used)
-
-
-def _write_verdicts(sheet: Sheet, result: BenchmarkResult, verdicts: Verdicts, judge: JudgeResult) -> None:
-    scale = f" on your prompt's scale ({', '.join(f'{mark:g}' for mark in judge.scale)})" if judge.scale else ""
-    sheet.line(
-        f"The judge {judge.model} marked {verdicts.judged:,}{scale} and failed on {verdicts.judge_failed:,}; "
-        f"{verdicts.no_reply:,} had no reply to send.",
-    )
-    other = "exact_match" if "exact_match" in result.metrics else "acc"
-    disputes = verdicts.only_judge_right + verdicts.only_exact_match_right
-    if disputes:
-        sheet.line(
-            f"It disagrees with {other} on {verdicts.only_judge_right:,} that only it counts as right, and "
-            f"{verdicts.only_exact_match_right:,} that only {other} does: rows "
-            f"{', '.join(map(str, verdicts.disputed_rows))}{', …' if disputes > len(verdicts.disputed_rows) else '.'}",
-        )
-    elif verdicts.judged:
-        sheet.line(f"It agrees with {other} on all of them.")
-
-
-def headline_metric(group: GroupResult) -> str:
-    """Return the metric that tables show, which is the protocol's own where it has one."""
-    return "protocol_score" if "protocol_score" in group.metrics else "acc"
-
-
-def _acc(group: GroupResult | None) -> str:
-    return percent(group.metrics[headline_metric(group)]) if group else "-"
-
-
-def _write_releases(sheet: Sheet, result: BenchmarkResult, task_names: Mapping[str, str]) -> None:
-    groups = result.groups
-    tasks = [task for task in task_names if task in groups["task"]]
-    rows = [
-        [release, *(_acc(groups["release_task"].get(f"{release}_{task}")) for task in tasks), _acc(group)]
-        for release, group in groups["release"].items()
-    ]
-    if len(rows) > 1:
-        rows.append(["all", *(_acc(groups["task"][task]) for task in tasks), _acc(result)])
-    columns = [*(groups["task"][task] for task in tasks), result]
-    rows += [[name, *(plain_percent(getattr(group, name)) for group in columns)] for name in ("chance", "ceiling")]
-    sheet.table(["release", *(task_names[task] for task in tasks), "all"], rows)
-
-
-def _write_groups(sheet: Sheet, result: BenchmarkResult, most_groups: int, name_chars: int) -> None:
-    rows = []
-    left_out = []
-    for dimension, groups in result.groups.items():
-        title = excerpt(dimension, name_chars)
-        if len(groups) > most_groups:
-            left_out.append(f"{title} ({len(groups)} values)")
-            continue
-        for index, (name, group) in enumerate(zip(shortened(list(groups), name_chars), groups.values(), strict=True)):
-            figures = (with_interval(value, metric) for metric, value in group.metrics.items())
-            rows.append(["" if index else title, name, f"{group.rows:,}", *figures])
-    sheet.table(["group", "", "rows", *result.metrics], rows, left=2)
-    if left_out:
-        sheet.line(f"--json also has the results by {', '.join(left_out)}.", "dim")
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())

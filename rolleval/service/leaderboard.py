@@ -5,8 +5,8 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from rolleval.analysis.curves import curves_of
-from rolleval.report.figure_rows import leaderboard_csv
-from rolleval.report.leaderboard import leaderboard_markdown, leaderboard_runs
+from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures, leaderboard_runs
+from rolleval.report.tables import as_csv, as_markdown
 from rolleval.results import BenchmarkResult, Curve, RunResult, accs_of
 from rolleval.service.roll_plan import ModelJob, RollPlan, answers_since
 from rolleval.service.watch import Watch
@@ -75,8 +75,8 @@ def _curves(store: Store, entries: list[Entry]) -> list[Curve]:
 
 
 def save_pages(store: Store, board: Leaderboard) -> None:
-    store.put(leaderboard_path(board.watch, "md"), leaderboard_markdown(board).encode())
-    store.put(leaderboard_path(board.watch, "csv"), leaderboard_csv(board))
+    store.put(leaderboard_path(board.watch, "md"), as_markdown(leaderboard_blocks(board, most_releases=None)).encode())
+    store.put(leaderboard_path(board.watch, "csv"), as_csv(leaderboard_figures(board)))
     if not (board.entries or board.unfinished):
         return
     # Matplotlib is slow to import, and most rolls find nothing new.

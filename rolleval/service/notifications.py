@@ -8,7 +8,7 @@ from itertools import pairwise
 from rolleval.analysis.comparison import compare
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import InputError
-from rolleval.report.sheets import percent, points
+from rolleval.report.cells import percent, points
 from rolleval.results import BenchmarkResult, Curve, Metric, Notice, accs_of
 from rolleval.scoring.statistics import SIGNIFICANT, mean_gap
 from rolleval.service.roll_plan import RollPlan

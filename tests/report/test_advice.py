@@ -12,8 +12,8 @@ import pytest
 from rolleval import advice
 from rolleval.config import RunConfig
 from rolleval.control import Stop
-from rolleval.report.curves import write_checkpoints
-from rolleval.report.sheets import MarkdownSheet
+from rolleval.report.rankings import checkpoints_blocks
+from rolleval.report.tables import as_markdown
 from rolleval.results import CheckpointResults, StopKind, StopReason
 from rolleval.service.watch_fields import ModelFields
 
@@ -112,6 +112,5 @@ def test_the_advice_at_the_cap_suits_a_roll_and_a_pattern(evaluate):
     in_a_roll = advice.failure_in_a_roll(result.stop_reason)
     assert "`max_cost` in the watch file" in in_a_roll
     assert "--" not in in_a_roll
-    sheet = MarkdownSheet()
-    write_checkpoints(sheet, CheckpointResults(complete=False, runs=[result], curves=[], failures=[], warnings=[]))
-    assert "With a higher --max-cost, the same command goes on" in str(sheet)
+    blocks = checkpoints_blocks(CheckpointResults(complete=False, runs=[result], curves=[], failures=[], warnings=[]))
+    assert "With a higher --max-cost, the same command goes on" in as_markdown(blocks)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import rolleval
-from rolleval.report.sheets import MarkdownSheet
+from rolleval.report.tables import Line, Table, as_markdown
 from testkit import servers
 from tests.report.conftest import MARKUP
 from tests.support import FULL, ROOT, missing_program, samples_of, write_jsonl
@@ -23,10 +23,7 @@ PIECES = [*"\\`*_[]()<>|#!~&$@:-+=. a1", "](x)", "<b>", "&amp;", "http://a.b", "
 
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=12).map("".join).filter(str.strip))
 def test_text_stays_text_in_markdown(text):
-    sheet = MarkdownSheet()
-    sheet.line(text)
-    sheet.table(["h"], [[text]])
-    html = render(str(sheet))
+    html = render(as_markdown([Line(text), Table(["h"], [[text]])]))
     assert set(re.findall(r"<(\w+)", html)) - {"code"} == {"p", "table", "thead", "tbody", "tr", "th", "td"}
     assert unescape(re.search("<td>(.*)</td>", html)[1]) == " ".join(text.split())
 

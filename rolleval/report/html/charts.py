@@ -8,8 +8,8 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from rolleval.report.cells import Estimate
 from rolleval.report.html.rendering import CHAR_WIDTH, COLOURS, Drawing, for_page
-from rolleval.report.sheets import Estimate
 from rolleval.results import BITS_PER_BYTE, Calibration, LetterResult
 from rolleval.text import dollars, excerpt, shortened
 

@@ -13,7 +13,7 @@ from rolleval.datasets.benchmark import Row
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import RollevalError
 from rolleval.pipeline.prepare import check_definitions
-from rolleval.report.tables import basis_of_cost, lost_in_words
+from rolleval.report.run_result import basis_of_cost, lost_in_words
 from rolleval.results import RunResult
 from rolleval.runs.prompts import Prompts
 from rolleval.runs.run import Run

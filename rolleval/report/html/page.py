@@ -17,12 +17,11 @@ from rolleval.analysis.curves import curves_of
 from rolleval.analysis.excerpts import Excerpts, Sample, SampleId, groups_of
 from rolleval.analysis.standings import standings_of
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.report import sheets, states
+from rolleval.report import cells, states
 from rolleval.report.comparison import verdict_on_change
-from rolleval.report.curves import standing_in_words, verdict_on
 from rolleval.report.html import charts, facts, views
-from rolleval.report.leaderboard import leaderboard_runs
-from rolleval.report.tables import extent_note, partial_score, ways_of_asking
+from rolleval.report.rankings import leaderboard_runs, standing_in_words, verdict_on
+from rolleval.report.run_result import extent_note, partial_score, ways_of_asking
 from rolleval.results import STATUSES, Curve
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT
@@ -215,11 +214,11 @@ def _environment() -> Environment:
         SIGNIFICANT=SIGNIFICANT,
     )
     environment.filters.update(
-        percent=sheets.plain_percent,
-        points=sheets.points,
-        figure=sheets.figure,
-        with_interval=sheets.with_interval,
-        p_value=sheets.p_value,
+        percent=cells.plain_percent,
+        points=cells.points,
+        figure=cells.figure,
+        with_interval=cells.with_interval,
+        p_value=cells.p_value,
         number="{:,}".format,
         counted=counted,
         dollars=dollars,

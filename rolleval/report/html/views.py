@@ -11,9 +11,9 @@ from markupsafe import Markup
 
 from rolleval.analysis.standings import FINE_DIMENSIONS, MOST_GROUPS, Change, Placing, Standings
 from rolleval.datasets.catalog import benchmark_named, is_built_in
+from rolleval.report.cells import METRIC_TITLES as TERMINAL_TITLES
 from rolleval.report.html import charts
 from rolleval.report.html.charts import Bounds
-from rolleval.report.sheets import METRIC_TITLES as TERMINAL_TITLES
 from rolleval.results import BITS_PER_BYTE, BenchmarkResult, Curve, GroupResult, Metric
 from rolleval.runs.run import Run
 from rolleval.text import excerpt

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field
 
 from rolleval.config import Options
-from rolleval.report.tables import extent_note, ways_of_asking
+from rolleval.report.run_result import extent_note, ways_of_asking
 from rolleval.results import Metric, RunState
 from rolleval.runs.listing import ListedRun, listed_run
 from rolleval.store import runs

@@ -1,0 +1,57 @@
+"""Format scores for a table's cells and for sentences."""
+
+from typing import Protocol
+
+from rolleval.results import BITS_PER_BYTE, Metric
+
+METRIC_TITLES = {
+    "acc_subset_mean": "mean over subsets",
+    "acc_all_rotations": "right under all rotations",
+    "protocol_score": "the protocol's score",
+    "right_probability": "probability of the key",
+    "letter_mass": "probability on the letters",
+    BITS_PER_BYTE: "bits per byte",
+}
+
+
+class Estimate(Protocol):
+    @property
+    def value(self) -> float: ...
+    @property
+    def low(self) -> float: ...
+    @property
+    def high(self) -> float: ...
+
+
+def percent(metric: Metric | None) -> str:
+    return with_interval(metric, "acc")
+
+
+def figure(value: float, metric: str, sign: str = "") -> str:
+    """Format a value of a metric, which is a percentage for all but one."""
+    return f"{value:{sign}.3f}" if metric == BITS_PER_BYTE else f"{100 * value:{sign}.1f}"
+
+
+def with_interval(estimate: Estimate | None, metric: str, sign: str = "") -> str:
+    if estimate is None:
+        return "unscored"
+    value = figure(estimate.value, metric, sign)
+    low = figure(estimate.low, metric, sign)
+    high = figure(estimate.high, metric, sign)
+    return f"{value} [{low}, {high}]"
+
+
+def points(change: Estimate, metric: str = "acc") -> str:
+    return with_interval(change, metric, "+")
+
+
+def plain_percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"
+
+
+def p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def interval_cells(estimate: Estimate | None) -> list[float | None]:
+    return [estimate.value, estimate.low, estimate.high] if estimate else [None, None, None]

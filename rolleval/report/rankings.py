@@ -1,0 +1,267 @@
+"""Lay out models against each other: a leaderboard, a pick, a training run's checkpoints and a published table."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from rolleval.advice import how_to_repeat, reason_of
+from rolleval.errors import RollevalError
+from rolleval.report.cells import (
+    METRIC_TITLES,
+    interval_cells,
+    percent,
+    plain_percent,
+    points,
+    with_interval,
+)
+from rolleval.report.tables import Block, Cell, Gap, Heading, Line, Table, failure_lines, warning_lines
+from rolleval.results import (
+    BITS_PER_BYTE,
+    CheckpointResults,
+    Curve,
+    CurvePoint,
+    PickedModel,
+    PickResult,
+    PublishedTable,
+    RollResult,
+    StopKind,
+)
+from rolleval.runs.run import Run, open_run
+from rolleval.store import runs
+from rolleval.store.files import Store, open_store
+from rolleval.store.leaderboards import Entry, Leaderboard, Score, Unfinished
+from rolleval.text import counted, dollars, dollars_or_dash, excerpt
+
+_MOST_RELEASES = 4
+_MOST_TIES_NAMED = 8
+_LEGEND = Line("Scores are acc in percent, with their 95% intervals in brackets.", "dim")
+
+
+@dataclass(frozen=True)
+class RankedRow:
+    name: str
+    cells: Mapping[str, str]
+    """The figures, by their columns' titles."""
+    standing: str = ""
+    """How it stands among the others, such as "best" or "tied"."""
+
+
+def ranking_table(subject: str, columns: Sequence[str], ranked: Sequence[RankedRow]) -> Table:
+    """Make the table of any ranking. Standings get a column if there are any, and a missing figure gets a dash."""
+    has_standings = any(row.standing for row in ranked)
+    labels = [subject, ""] if has_standings else [subject]
+    rows = []
+    for row in ranked:
+        words = [row.name, row.standing] if has_standings else [row.name]
+        rows.append(words + [row.cells.get(column, "-") for column in columns])
+    return Table([*labels, *columns], rows, left=len(labels))
+
+
+def leaderboard_blocks(board: Leaderboard, most_releases: int | None = _MOST_RELEASES) -> Iterator[Block]:
+    yield Heading(f"Leaderboard {board.watch}, as of {board.updated_at:%Y-%m-%d %H:%M} UTC")
+    yield _LEGEND
+    for benchmark, method in dict.fromkeys((name, entry.method) for entry in board.ranked for name in entry.benchmarks):
+        entries = [entry for entry in board.ranked if benchmark in entry.benchmarks and entry.method == method]
+        entries.sort(key=lambda entry: _place(entry, benchmark))
+        releases = sorted({release for entry in entries for release in entry.benchmarks[benchmark].releases})
+        if most_releases:
+            releases = releases[-most_releases:]
+        is_mixed = len({entry.protocol for entry in entries}) > 1
+        asked = "Method" if is_mixed else f"Protocol {entries[0].protocol.title}, method"
+        rows = [_entry_row(entry, entry.benchmarks[benchmark], is_mixed) for entry in entries]
+        rows += [RankedRow(f"{excerpt(model.name, 60)} (unfinished)", {}) for model in board.without_scores]
+        yield Gap()
+        yield Heading(f"{benchmark}: {entries[0].benchmarks[benchmark].title}. {asked} {method}")
+        yield ranking_table("model", ["rows", "all", *releases], rows)
+    for curve in board.curves:
+        yield Gap()
+        yield from curve_blocks(curve)
+    behind = [entry.name for entry in board.entries if entry.is_behind]
+    if behind:
+        yield Line(f"Behind, with the scores of an earlier run: {', '.join(behind)}.", "yellow")
+    for model in board.unfinished:
+        progress = f": {model.done:,} of {model.rows:,} rows are done" if model.rows else ""
+        yield Line(f"{model.name} is unfinished{progress}.", "yellow")
+
+
+def _place(entry: Entry, benchmark: str) -> tuple[bool, float]:
+    """Return the key that sorts the best first, and entries that are behind last."""
+    acc = entry.benchmarks[benchmark].acc
+    return entry.is_behind, -acc.value if acc else 0
+
+
+def _entry_row(entry: Entry, score: Score, names_protocol: bool) -> RankedRow:
+    notes = [entry.protocol.title] if names_protocol else []
+    if entry.is_behind:
+        notes.append("behind")
+    label = excerpt(entry.name, 60) + (f" ({', '.join(notes)})" if notes else "")
+    by_release = {release: percent(acc) for release, acc in score.releases.items()}
+    return RankedRow(label, by_release | {"rows": f"{score.rows:,}", "all": percent(score.acc)})
+
+
+def leaderboard_figures(board: Leaderboard) -> Table:
+    """Lay a leaderboard out for CSV: one figure to a row, as a share with its interval."""
+    rows: list[list[Cell]] = []
+    for entry in board.entries:
+        state = "behind" if entry.is_behind else "current"
+        about = [entry.name, state, entry.run_id, entry.protocol.title, entry.method]
+        for name, score in entry.benchmarks.items():
+            rows.append([*about, name, "all", score.rows, *interval_cells(score.acc)])
+            rows += [[*about, name, release, None, *interval_cells(acc)] for release, acc in score.releases.items()]
+    rows += [[model.name, "unfinished", model.run_id] for model in board.without_scores]
+    header = ["model", "state", "run_id", "protocol", "method", "benchmark", "release", "rows", "acc", "low", "high"]
+    return Table(header, rows)
+
+
+def leaderboard_runs(store: Store, entries: list[Entry]) -> tuple[dict[str, Run], list[Unfinished]]:
+    """Open a leaderboard's runs by their models' names, and say which of them are gone or damaged.
+
+    Each may be in a store of its own. The leaderboard's store is tried first, since it may have been moved after an
+    entry recorded its location.
+    """
+    opened = {}
+    lost = []
+    for entry in entries:
+        try:
+            home = store if runs.read_manifest(store, entry.run_id) else open_store(entry.store)
+            run = open_run(home, entry.run_id)
+            runs.require_scores(run.result)
+        except RollevalError as error:
+            lost.append(Unfinished(name=entry.name, reason=f"Its run cannot be read: {error}", store=entry.store))
+        else:
+            opened[entry.name] = run
+    return opened, lost
+
+
+def roll_blocks(result: RollResult) -> Iterator[Block]:
+    if result.models:
+        rows = []
+        for model in result.models:
+            words = [excerpt(model.name, 60), model.status.replace("_", " "), model.run_id or "-"]
+            rows.append([*words, f"{model.asked:,}", f"{model.reused:,}"])
+        yield Table(["model", "status", "run", "asked", "reused"], rows, left=3)
+        if all(model.status == "up_to_date" for model in result.models):
+            yield Line("Nothing is new.")
+    yield from warning_lines(result.warnings)
+    for notification in result.news:
+        if notification.event == "drop":
+            yield Line(f"{notification.subject}. {notification.text}", "yellow")
+    yield from failure_lines(result.failures)
+    if result.leaderboard:
+        yield Line(f"Files: {result.leaderboard.rpartition('/')[0]}", "dim")
+
+
+def pick_blocks(result: PickResult) -> Iterator[Block]:
+    rows = []
+    for model in result.models:
+        cells = {
+            "acc, %": percent(model.acc) if model.acc else "-",
+            "rows": f"{model.rows:,}",
+            "spent": dollars_or_dash(model.dollars),
+            "1,000 rows cost": dollars_or_dash(model.dollars_a_thousand_rows),
+        }
+        rows.append(RankedRow(excerpt(model.name, 50), cells, _pick_standing(model, result)))
+    yield ranking_table("model", ["acc, %", "rows", "spent", "1,000 rows cost"], rows)
+    yield Line("Each score is on the model's own rows. One that was dropped early may look worse than it is.", "dim")
+    yield Line(_pick_verdict(result), "bold cyan" if result.complete else "bold yellow")
+    if len(result.best) > 1 and result.cheapest:
+        yield Line(f"The cheapest that is not clearly worse is {result.cheapest}.", "bold cyan")
+    spent = f" The pick has spent {dollars(result.dollars)} in all." if result.dollars is not None else ""
+    yield Line(f"Sent {counted(result.asked, 'request')}.{spent} `rolleval runs --tag pick` lists its runs.")
+    yield from warning_lines(result.warnings)
+
+
+def _pick_verdict(result: PickResult) -> str:
+    if not result.complete:
+        kind: StopKind = "cap" if result.ending == "cap" else "other"
+        return f"The pick has stopped. {result.stopped} {how_to_repeat(kind)}"
+    if result.ending == "winner":
+        return f"The best is {result.best[0]}."
+    why = {
+        "precision": f"No test tells them apart, and their gaps are known to ±{100 * result.precision:g} points.",
+        "all rows": "All rows have been asked, and no test tells them apart.",
+        "imprecise": (
+            "No test tells them apart, but the rows that count were too few: their gaps are not known to "
+            f"±{100 * result.precision:g} points. A smaller --precision asks for more rows."
+        ),
+        "cap": f"The cap of {dollars(result.max_cost)} is reached. {how_to_repeat('cap')}",
+    }
+    return f"Tied: {', '.join(result.best)}. {why[result.ending]}"
+
+
+def _pick_standing(model: PickedModel, result: PickResult) -> str:
+    if model.beaten_by:
+        return f"behind {excerpt(model.beaten_by, 30)}"
+    if not result.complete:
+        return ""
+    return "tied" if len(result.best) > 1 else "best"
+
+
+def curve_blocks(curve: Curve) -> Iterator[Block]:
+    yield Heading(f"{curve.series} on {curve.benchmark}. Protocol {curve.protocol.title}, method {curve.method}")
+    rows = []
+    for point in curve.points:
+        cells = {"acc": percent(point.acc)} | {title: percent(acc) for title, acc in point.tasks.items()}
+        if curve.method == "text":
+            cells[METRIC_TITLES[BITS_PER_BYTE]] = with_interval(point.continuous.get(BITS_PER_BYTE), BITS_PER_BYTE)
+        standing = f"{point.standing}, dropped" if point.drop else point.standing
+        rows.append(RankedRow(f"{point.step:,}", cells, standing))
+    columns = list(dict.fromkeys(title for row in rows for title in row.cells))
+    yield ranking_table("step", columns, rows)
+    yield Line(verdict_on(curve), "bold cyan")
+    for point in curve.points:
+        if point.drop:
+            yield Line(f"Step {point.step:,} is {standing_in_words(point)}.", "yellow")
+
+
+def verdict_on(curve: Curve) -> str:
+    best = curve.best
+    tied = [f"{point.step:,}" for point in curve.points if point.standing == "tied"]
+    others = f"{len(tied)} others" if len(tied) > _MOST_TIES_NAMED else ", ".join(tied) or "none"
+    return f"The best is step {best.step:,}, with acc {percent(best.acc)}. Tied with it: {others}."
+
+
+def standing_in_words(point: CurvePoint) -> str:
+    drop = point.drop
+    return point.standing + (f": {points(drop)} points from step {drop.from_step:,}" if drop else "")
+
+
+def checkpoints_blocks(results: CheckpointResults) -> Iterator[Block]:
+    yield _LEGEND
+    for curve in results.curves:
+        yield Gap()
+        yield from curve_blocks(curve)
+    yield Gap()
+    yield from warning_lines(results.warnings)
+    yield from failure_lines(results.failures)
+    if any(reason_of(run).kind == "cap" for run in results.runs):
+        yield Line(how_to_repeat("cap"), "yellow")
+    asked = sum(run.asked for run in results.runs)
+    reused = sum(run.reused for run in results.runs)
+    yield Line(f"{counted(len(results.runs), 'checkpoint')}: reused {counted(reused, 'answer')} and asked {asked:,}.")
+    if results.report:
+        yield Line(f"Report: {results.report}", "dim")
+
+
+def published_blocks(tables: Iterable[PublishedTable]) -> Iterator[Block]:
+    columns = ["rank", "sequencing", "cloze", "prediction", "mean"]
+    for table in tables:
+        rows = []
+        for line in table.lines:
+            figures = [str(line.rank), *map(plain_percent, line.tasks.values()), plain_percent(line.mean)]
+            name = excerpt(line.model, 60) + (" (this run)" if line.run_id else "")
+            rows.append(RankedRow(name, dict(zip(columns, figures, strict=True))))
+        yield Gap()
+        yield Heading(f"Release {table.release} among the published scores, each a mean over domains")
+        yield ranking_table("model", columns, rows)
+        for line in table.lines:
+            if line.run_id:
+                yield Line(f"{line.model} is number {line.rank} of {len(rows)}.", "bold cyan")
+        yield from warning_lines(table.warnings)
+
+
+def published_figures(tables: Iterable[PublishedTable]) -> Table:
+    rows: list[list[Cell]] = []
+    for table in tables:
+        for line in table.lines:
+            rows.append([table.release, line.rank, line.model, line.run_id, *line.tasks.values(), line.mean])
+    return Table(["release", "rank", "model", "run_id", "S", "C", "P", "mean"], rows)
