@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
+from rolleval.advice import how_to_finish
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import InputError
 from rolleval.results import RunResult
@@ -108,7 +109,5 @@ def _submitted_tasks(manifest: Manifest, result: RunResult) -> dict[str, str]:
     if not tasks:
         raise InputError(f"run {manifest.run_id} has neither rubin nor newreasoning, so there is nothing to submit")
     if not result.complete:
-        raise InputError(
-            f"run {manifest.run_id} is incomplete, and so cannot be submitted. Run: {result.resume_command}"
-        )
+        raise InputError(f"run {manifest.run_id} is incomplete, and so cannot be submitted. {how_to_finish(result)}")
     return tasks
