@@ -13,6 +13,9 @@ from rolleval.results import RunResult, StopKind, StopReason
 NO_REPLY = StopReason(kind="other", text="Some rows got no reply.")
 """The reason of a run that is incomplete although nothing has stopped it."""
 
+NEEDS_A_NEW_RUN: tuple[StopKind, ...] = ("model_changed", "no_usage")
+"""A resume would only meet these stops again."""
+
 _field_titles: ContextVar[Mapping[str, str] | None] = ContextVar("field titles", default=None)
 
 
@@ -201,6 +204,9 @@ def next_step(result: RunResult) -> NextStep:
     """Choose the command that takes an unfinished run further."""
     if result.state in ("running", "queued"):
         return NextStep("To watch it", _command("show", result, "--follow"))
+    reason = reason_of(result)
+    if reason.kind in NEEDS_A_NEW_RUN:
+        return _instead_of_resuming(result, reason)
     parts = {process.part: process for process in result.processes if process.part}
     if parts and all(process.state == "complete" for process in parts.values()):
         count = Part.parse(next(iter(parts))).count
@@ -216,9 +222,19 @@ def next_step(result: RunResult) -> NextStep:
                     "To match more of the replies, import them again with", f"--protocol {skipped.protocol}"
                 )
     command = result.resume_command or ""
-    if reason_of(result).kind == "cap":
+    if reason.kind == "cap":
         return NextStep("To ask only what is missing, run this with a higher --max-cost", command)
     return NextStep("To ask only what is missing", command)
+
+
+def _instead_of_resuming(result: RunResult, reason: StopReason) -> NextStep:
+    if reason.kind == "no_usage":
+        return NextStep("To ask only what is missing, repeat the command that set the cap without", "--max-cost")
+    if reason.role == "model":
+        return NextStep("To ask the new model, repeat the command that began this run with", "--fresh")
+    if result.has_every_answer:
+        return NextStep("To have the new judge mark every reply", _command("rescore", result, "--judge-fresh"))
+    return NextStep("To use the new judge, repeat the command that began this run with", "--judge-fresh")
 
 
 def how_to_go_on(result: RunResult) -> str:
@@ -238,6 +254,8 @@ def how_to_go_on(result: RunResult) -> str:
         )
     if kind == "no_usage":
         return "It reuses what is stored."
+    if kind == "model_changed":
+        return "Retry would only meet the same change."
     return "Retry, on this flow run's page, asks only what is missing."
 
 
@@ -254,6 +272,8 @@ def failure_in_a_roll(reason: StopReason) -> str:
         return f"{reason.text} Raise the model's `max_cost` in the watch file, and the next roll goes on from here."
     if reason.kind == "model_changed" and reason.role == "model":
         return f"{reason.text} {CHANGED_IN_A_FILE}"
+    if reason.kind == "no_usage":
+        return f"{reason.text} Roll this model without `max_cost`, `roll_max_cost` and --max-cost."
     return f"{for_a_watch_file(reason)} The next roll tries again, within the file's limits."
 
 
@@ -261,6 +281,8 @@ def how_to_repeat(kind: StopKind | None) -> str:
     """Say how to go on with a command that has several runs, such as a pick or a pattern of checkpoints."""
     if kind == "cap":
         return "With a higher --max-cost, the same command goes on from here."
+    if kind == "no_usage":
+        return "Without a cap, the same command goes on from here."
     return "The same command goes on from here."
 
 

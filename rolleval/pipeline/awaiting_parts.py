@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from rolleval.config import RunConfig
@@ -30,7 +31,8 @@ def run_to_merge(location: str, wanted: str | RunConfig, options: Mapping[str, A
     check_definitions(run.manifest)
     check_models(run, [run.judge] if run.judge else [])
     run.store.check_bucket()
-    return run
+    # A part may have stopped during the wait, and its reason chooses the advice.
+    return replace(run, result=heartbeats.current_result(run.store, run.manifest))
 
 
 def _wait_for_first_part(config: RunConfig, deadline: float) -> Run:

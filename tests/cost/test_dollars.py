@@ -3,6 +3,7 @@ from aiohttp import web
 
 import rolleval
 from rolleval import InputError, RunConfig
+from rolleval.advice import next_step
 from rolleval.models.prices import listed_price
 from rolleval.results import Price
 from rolleval.text import dollars
@@ -102,3 +103,5 @@ def test_a_cap_needs_a_price_and_token_counts(evaluate, endpoint):
     endpoint.behaviour = lambda _: web.json_response({"choices": [choice]})
     result = evaluate(price="1,1", max_cost=1, concurrency=1)
     assert ("reports no token counts" in result.stopped, result.billed.dollars, endpoint.requests) == (True, None, 1)
+    assert str(next_step(result)).endswith("without: --max-cost")
+    assert evaluate(price="1,1").asked == 59

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from rolleval.advice import NEEDS_A_NEW_RUN, for_a_terminal
 from rolleval.config import Part
 from rolleval.control import Control
 from rolleval.models.prices import Bill
@@ -99,7 +100,11 @@ def missing_answers(plan: Plan, unscored: RunResult) -> RunResult:
     unfinished = sorted({part for of_subset in missing for part in of_subset.parts})
     if unfinished:
         reason += f" Unfinished: {', '.join(f'--part {part}/{part_count}' for part in unfinished)}."
-    return unscored.model_copy(update={"missing": missing, "reused": plan.reused.total(), "stopped": reason})
+    result = unscored.model_copy(update={"missing": missing, "reused": plan.reused.total(), "stopped": reason})
+    cause = run.result.stop_reason
+    if cause and cause.kind in NEEDS_A_NEW_RUN:
+        return result.model_copy(update={"stopped": f"{reason} {for_a_terminal(cause)}", "stop_reason": cause})
+    return result
 
 
 def _part_of(plan: Plan) -> Part:
