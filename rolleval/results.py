@@ -691,6 +691,9 @@ class ModelRoll(Record):
     run_id: str | None
     asked: int
     reused: int
+    probes: int = 0
+    """The requests that have checked a model with nothing new to answer. No run's bill has them."""
+    probe_dollars: float | None = None
 
 
 class Notice(Record):

@@ -21,7 +21,7 @@ from rolleval.store.answer_files import check_types, key_array
 from rolleval.store.answers import Answer, EpochRecord
 from rolleval.store.attempts import LossRecord
 from rolleval.store.files import Store
-from rolleval.store.fingerprints import CheckRecord, Fingerprint
+from rolleval.store.fingerprints import CheckRecord, Fingerprint, OutageNote
 from rolleval.store.key_checks import KeyCheck
 from rolleval.store.leaderboards import Leaderboard
 from rolleval.store.manifest import Manifest, PinnedSubset, ScoringConfig
@@ -35,6 +35,7 @@ _RECORDS: dict[str, type[Record]] = {
     r"datasets/[^/]+/listings/.+": datasets.Listing,
     r"answers/[^/]+/epoch-.+": EpochRecord,
     r"answers/[^/]+/fingerprint-.+": Fingerprint,
+    r"answers/[^/]+/outage-.+": OutageNote,
     r"runs/[^/]+/checks/.+": CheckRecord,
     r"runs/[^/]+/manifest\.json|claims/.+": Manifest,
     r"runs/[^/]+/parts/.+": PartResult,

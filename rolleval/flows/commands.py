@@ -47,8 +47,8 @@ def roll(watch: Watch, options: RollOptions, runner: Runner) -> RollResult:
         if skipped:
             return skipped
         if this_roll.has_nothing_to_do:
-            this_roll.check_up_to_date_models(_with_keys)
-            if not this_roll.plan.failures or this_roll.has_nothing_to_do:
+            runner.supervise(lambda: this_roll.check_up_to_date_models(_with_keys))
+            if runner.stop.is_set or not this_roll.plan.failures or this_roll.has_nothing_to_do:
                 return this_roll.result()
         return launch_flow(runner, in_a_flow)
 

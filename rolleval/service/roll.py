@@ -8,7 +8,6 @@ from typing import Literal
 
 from rolleval.advice import failure_in_a_roll
 from rolleval.config import RunConfig
-from rolleval.control import Control
 from rolleval.errors import InputError
 from rolleval.pipeline.answering.model_check import ModelChangedError, ModelChecker
 from rolleval.pipeline.dry_run import preview
@@ -23,6 +22,7 @@ from rolleval.service.watch_fields import NamedSecret
 from rolleval.store.files import open_store
 from rolleval.store.leaderboards import Leaderboard, leaderboard_path, read_leaderboard
 from rolleval.store.leases import lease
+from rolleval.text import counted, dollars
 
 log = logging.getLogger(__name__)
 
@@ -94,15 +94,28 @@ class Roll:
             return
         self._has_checked = True
         for job in self._jobs_to_check:
-            assert job.manifest
+            if self.stop.is_set:
+                return
             try:
-                run = joined(open_store(job.model.config.store), job.manifest, with_keys(job.model))
-                control = Control(self.stop.dependent(), budget=self.runner.budget.share())
-                ModelChecker(run, run.model, control, is_recorded=False).before_asking()
+                self._check(job, with_keys(job.model))
             except ModelChangedError as error:
                 job.failure = failure_in_a_roll(error.reason)
             except InputError as error:
                 log.info("%s was not checked for other weights: %s.", job.model.name, error)
+
+    def _check(self, job: ModelJob, config: RunConfig) -> None:
+        """Probe a model under the roll's stop and cap. Its run is complete, so the cost goes on the roll's result."""
+        assert job.manifest
+        run = joined(open_store(job.model.config.store), job.manifest, config)
+        with self.runner.attempt(run, is_recorded=False) as attempt:
+            checker = ModelChecker(run, run.model, attempt.control, is_recorded=False)
+            try:
+                checker.before_asking()
+            finally:
+                job.check = checker.last_check
+        if job.check and job.check.dollars:
+            cost = dollars(job.check.dollars)
+            log.info("%s was checked with %s, for %s.", job.model.name, counted(job.check.requests, "probe"), cost)
 
     def previews(self) -> Previews:
         jobs = [job for job in self.plan.jobs if not job.failure]
@@ -155,4 +168,6 @@ def _outcome(job: ModelJob) -> ModelRoll:
         run_id=job.result and job.result.run_id,
         asked=result.asked if result else 0,
         reused=result.reused if result else 0,
+        probes=job.check.requests if job.check else 0,
+        probe_dollars=job.check.dollars if job.check else None,
     )

@@ -16,6 +16,7 @@ from rolleval.results import RunResult
 from rolleval.service.watch import Watch, WatchedModel
 from rolleval.store import legacy, runs
 from rolleval.store.files import Store, open_store
+from rolleval.store.fingerprints import CheckRecord
 from rolleval.store.leaderboards import Entry, Leaderboard
 from rolleval.store.manifest import Manifest, run_digest
 
@@ -32,6 +33,8 @@ class ModelJob:
     result: RunResult | None = None
     failure: str | None = None
     was_due: bool = False
+    check: CheckRecord | None = None
+    """The check for other weights, if the model had nothing new to answer."""
 
     @property
     def is_done(self) -> bool:

@@ -51,6 +51,15 @@ class CheckRecord(Record):
     dollars: float | None = None
 
 
+class OutageNote(Record):
+    """Says that an attempt has stored replies that came after an outage, when other weights may have taken over."""
+
+    run_id: str
+    attempt_started_at: int
+    is_settled: bool = False
+    """A check right after those replies has found the same model, or a user has vouched for it."""
+
+
 def read_fingerprint(store: Store, partition: Partition) -> Fingerprint | None:
     return store.get_record(_fingerprint_path(partition), Fingerprint)
 
@@ -62,6 +71,17 @@ def save_fingerprint(store: Store, partition: Partition, fingerprint: Fingerprin
 def _fingerprint_path(partition: Partition) -> str:
     # Answers are reused only within one variant, so each variant may rest on other weights without harm.
     return f"answers/{partition.model}/fingerprint-{partition.variant}.json"
+
+
+def save_outage_note(store: Store, partition: Partition, note: OutageNote) -> None:
+    store.put_record(f"answers/{partition.model}/outage-{partition.variant}-{note.attempt_started_at}.json", note)
+
+
+def unsettled_outages(store: Store, partition: Partition) -> list[OutageNote]:
+    folder = f"answers/{partition.model}"
+    names = (name for name in store.list(folder) if name.startswith(f"outage-{partition.variant}-"))
+    notes = (store.get_record(f"{folder}/{name}", OutageNote) for name in names)
+    return [note for note in notes if note and not note.is_settled]
 
 
 def save_check(store: Store, run_id: str, check: CheckRecord) -> None:

@@ -25,6 +25,7 @@ from rolleval.config import Part
 from rolleval.errors import StoreError
 from rolleval.results import Record
 from rolleval.store.files import Store, unique_name
+from rolleval.store.legacy import is_released_lease
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +44,6 @@ class Holder(Record):
     """The subsets that it needs to itself, or None if it needs the whole lease."""
     run_id: str | None = None
     part: str | None = None
-    is_released: bool = False
-    """Only older stores have files with this mark, which nobody holds."""
 
     def overlaps(self, other: "Holder") -> bool:
         if self.subsets is None or other.subsets is None:
@@ -142,7 +141,7 @@ class Lease:
             # A file that has been cleared meanwhile, or is damaged, holds nothing.
             with suppress(ValidationError):
                 holder = Holder.model_validate_json(content)
-                if not holder.is_released and holder.overlaps(self._holder):
+                if holder.overlaps(self._holder) and not is_released_lease(content):
                     others[name] = Rival(holder, content)
         return others
 

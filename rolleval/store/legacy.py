@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from math import exp, fsum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
@@ -20,6 +20,9 @@ from rolleval.store.batches import Order
 from rolleval.store.files import Store
 from rolleval.store.letter_answers import are_logprobs, spellings_of
 from rolleval.store.manifest import Manifest, ModelRecord, digest_of, run_digest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _SPARE_TOKENS = 1024
 _SHIFT_FILE = "moving.json"
@@ -38,6 +41,17 @@ def part_receipts(store: Store, run_id: str) -> list[PartResult]:
 def stated_config(manifest: Manifest) -> dict[str, Any]:
     """Return a run's config as it would be stated today. `--completions` once had only the bare prompt."""
     return {"bare_prompt": manifest.kind == "completion", **manifest.config}
+
+
+def with_method(samples: "pa.Table", method: str) -> "pa.Table":
+    """Fill in the method, which samples once did not name."""
+    position = samples.column_names.index("method")
+    return samples.set_column(position, "method", samples["method"].fill_null(method))
+
+
+def is_released_lease(content: bytes) -> bool:
+    """Tell whether nobody holds a lease's file. A holder once marked its file at the end, rather than delete it."""
+    return bool(orjson.loads(content).get("is_released"))
 
 
 def is_miscounted(logprobs: str | None, sent: str | None) -> bool:

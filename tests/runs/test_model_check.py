@@ -91,6 +91,10 @@ def test_a_resume_and_a_part_do_not_mix_two_models(cli, flags, endpoint, store):
     assert cli("run", *flags, "--part", "2/2").returncode == 2
     assert "no longer the model" in cli("resume", run_id, "--store", store).stderr
     assert endpoint.requests == asked
+    for verb in ("show", "merge", "show"):
+        advice = cli(verb, run_id, "--store", store).stderr
+        assert "rolleval resume" not in advice
+        assert advice.endswith("began this run with: --fresh\n")
     assert cli("resume", run_id, "--store", store, "--same-model").returncode == 0
 
 
@@ -280,7 +284,7 @@ def test_rows_that_other_weights_answered_before_a_late_check_never_pass_for_the
     with pytest.raises(InputError, match="no longer the model"):
         evaluate()
     endpoint.probe_behaviour = Weights("first")
-    with pytest.raises(InputError, match="came from other weights"):
+    with pytest.raises(InputError, match="come from other weights"):
         evaluate()
     assert evaluate(fresh=True).asked == 60
 
@@ -328,6 +332,7 @@ def test_a_restart_during_a_run_is_followed_by_another_check(evaluate, endpoint,
     if later_weights == "first":
         assert evaluate(concurrency=8).complete
         assert endpoint.probes == MOST_REQUESTS + len(PROBES)
+        assert evaluate().model_check.verdict == "same"
     else:
         with pytest.raises(InputError, match="no longer the model"):
             evaluate(concurrency=8)

@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -8,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from rolleval.models.probes import PROBES
 from testkit.endpoint import completion, error
 from testkit.hubs import HuggingFaceStandIn
 from testkit.rows import generate, write_rows
@@ -255,6 +258,28 @@ def test_with_nothing_new_other_weights_fail_the_roll_and_each_choice_works(roll
         assert cli("run", *flags, choice).returncode == 0
     roll(path)
     assert endpoint.requests == (60 if choice == "--same-model" else 120)
+
+
+def test_the_probes_of_an_idle_roll_are_billed_capped_and_stopped(roll, watch, endpoint):
+    endpoint.probe_behaviour = weights("first")
+    path = watch({"model": "m", "price": [1, 1]})
+    roll(path)
+    endpoint.probes = 0
+    (checked,) = roll(path)["models"]
+    assert checked["probes"] == endpoint.probes == len(PROBES)
+    assert checked["probe_dollars"] > 0
+
+    endpoint.probes = 0
+    roll(path, "--max-cost", 0)
+    assert endpoint.probes == 0
+
+    def interrupt(call):
+        os.kill(os.getpid(), signal.SIGINT)
+        return error(503, "Loading.")
+
+    endpoint.probe_behaviour = interrupt
+    assert not roll(path, status=1)["complete"]
+    assert endpoint.probes == 1
 
 
 def test_other_weights_are_found_with_a_key_from_a_secret_block(roll, watch, endpoint, prefect):

@@ -20,11 +20,14 @@ from rolleval.store.answer_files import AnswerFiles
 from rolleval.store.fingerprints import (
     CheckRecord,
     Fingerprint,
+    OutageNote,
     Verdict,
     read_checks,
     read_fingerprint,
     save_check,
     save_fingerprint,
+    save_outage_note,
+    unsettled_outages,
 )
 
 
@@ -37,11 +40,19 @@ def is_checked(model: Model) -> bool:
     return bool(model.record.identity["kind"] == "api")
 
 
+def note_replies_after_outage(run: Run, model: Model, control: Control) -> None:
+    """Call this before such replies are stored, since a stop or a kill may keep their check from ever being made."""
+    if is_checked(model):
+        note = OutageNote(run_id=run.id, attempt_started_at=control.started_at)
+        save_outage_note(run.store, CacheKeys(model).partition("", ""), note)
+
+
 class ModelChecker:
     """Checks one model of a run, once in each attempt."""
 
     def __init__(self, run: Run, model: Model, control: Control, *, is_recorded: bool = True) -> None:
         """A check that is not `is_recorded` leaves no trace in the run, as suits one that is complete."""
+        self.last_check: CheckRecord | None = None
         self._is_recorded = is_recorded
         self._run = run
         self._model = model
@@ -63,7 +74,10 @@ class ModelChecker:
         self._check(self._prober, plan)
 
     def after_asking(self) -> None:
-        """Check again if the endpoint has been away, since it may have come back with other weights."""
+        """Check again if the endpoint has been away, since it may have come back with other weights.
+
+        Nothing is sent after a stop. The outage's note then stays unsettled, and every later result says so.
+        """
         counts = self._control.progress.by_role[self._model.role]
         if not is_checked(self._model) or not counts.replies or self._control.stop.is_set:
             return
@@ -104,8 +118,14 @@ class ModelChecker:
             filled_in = completed(earlier, now)
             if filled_in != earlier:
                 save_fingerprint(store, self._partition, filled_in)
-        if earlier and verdict == "changed" and is_after_rows:
+        outages = unsettled_outages(store, self._partition)
+        if earlier and verdict == "changed" and (is_after_rows or outages):
             save_fingerprint(store, self._partition, earlier.model_copy(update={"is_mixed": True}))
+        for note in outages:
+            # A later attempt's check settles nothing, since the first weights may have been put back meanwhile.
+            is_just_past = is_after_rows and note.attempt_started_at == self._control.started_at
+            if verdict == "vouched" or (verdict == "same" and is_just_past):
+                save_outage_note(store, self._partition, note.model_copy(update={"is_settled": True}))
         check = CheckRecord(
             role=self._model.role,
             attempt_started_at=self._control.started_at,
@@ -115,6 +135,7 @@ class ModelChecker:
             requests=prober.requests - requests_before,
             dollars=prober.dollars,
         )
+        self.last_check = check
         self._control.budget.spend(check.dollars or 0)
         learn_markup(self._control.budget, self._model, prober.billed)
         if self._is_recorded:
@@ -135,7 +156,9 @@ class ModelChecker:
 
     def _finding(self, earlier: Fingerprint | None, now: Fingerprint, plan: Plan | None) -> Finding:
         if earlier and earlier.is_mixed:
-            return Finding("changed", "some of those came from other weights, after the endpoint had been away")
+            return Finding(
+                "changed", "some of those seem to have come from other weights, after an outage"
+            )
         if earlier:
             return compare(earlier, now)
         stored_names = _served_names(plan) if plan and plan.reused.total() else []
@@ -179,6 +202,10 @@ def model_check_of(run: Run, model: Model, oldest_reused: int | None) -> ModelCh
     totals = {"requests": sum(check.requests for check in checks), "dollars": sum(costs) if costs else None}
     if last.verdict == "changed":
         return ModelCheck(verdict="unknown", reason=f"the model has changed since: {last.reason}", **totals)
+    outages = unsettled_outages(run.store, CacheKeys(model).partition("", ""))
+    if any(oldest_reused is not None or note.run_id == run.id for note in outages):
+        reason = "some arrived after an outage, and no check showed which weights had come back"
+        return ModelCheck(verdict="unknown", reason=reason, **totals)
     if oldest_reused is None or last.verdict == "new":
         return ModelCheck(verdict="new", **totals)
     if last.verdict == "same" and oldest_reused < last.covers_since:
@@ -193,6 +220,6 @@ def check_warnings(model: Model, check: ModelCheck | None) -> list[str]:
         return []
     stored, flag = ("verdicts", "--judge-fresh") if model.role == "judge" else ("answers", "--fresh")
     return [
-        f"Stored {stored} of {model.record.name} were reused, and there is no way to tell whether it is still the "
+        f"This run uses stored {stored} of {model.record.name}, and there is no way to tell whether it is still the "
         f"same model: {check.reason}. If it has changed, {flag} asks anew."
     ]
