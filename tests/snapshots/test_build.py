@@ -27,9 +27,18 @@ def real(build, tmp_path_factory):
     return built(build, tmp_path_factory.mktemp("snapshot"))
 
 
-def built(build, folder):
+@pytest.fixture(scope="module")
+def rows_of_four_seeds(real, build, tmp_path_factory):
+    """One build has as few as 29 rows of a task, on which a leak of 20 points could pass for noise."""
+    rows = list(real[2])
+    for seed in (1, 2, 3):
+        rows += built(build, tmp_path_factory.mktemp("snapshot"), seed)[2]
+    return rows
+
+
+def built(build, folder, seed=0):
     source = shared("data/papers/papers.jsonl")
-    manifest = build(source, folder)
+    manifest = build(source, folder, seed=seed)
     rows = [
         row | {"task": path.stem[-1], "subset": path.stem}
         for path in folder.glob("*.jsonl")
@@ -105,7 +114,7 @@ def test_keys_are_balanced_in_every_subset_and_task(real):
 
 @pytest.mark.parametrize("task", "scp")
 @pytest.mark.parametrize("side", [max, min])
-def test_no_shallow_solver_beats_chance(real, task, side):
+def test_no_shallow_solver_beats_what_the_docs_allow(rows_of_four_seeds, task, side):
     def words(text):
         return set(text.lower().split())
 
@@ -119,13 +128,16 @@ def test_no_shallow_solver_beats_chance(real, task, side):
     }
     for name, solver in solvers.items():
         credits = []
-        for row in (row for row in real[2] if row["task"] == task):
+        for row in (row for row in rows_of_four_seeds if row["task"] == task):
             scores = {letter: round(solver(parts_under(row, letter)), 9) for letter in "ABCD"}
             best = [letter for letter, score in scores.items() if score == side(scores.values())]
             credits.append((key_of(row) in best) / len(best))
-        # A task has as few as 29 rows, and 18 shares are tested.
-        standard_error = (0.25 * 0.75 / len(credits)) ** 0.5
-        assert abs(fmean(credits) - 0.25) <= 2.5 * standard_error, name
+        share = fmean(credits)
+        if (task, name, side) == ("p", "overlap", max):
+            # The generator does not balance this very measure, and docs/snapshots.md gives the bound.
+            assert share < 0.40
+        else:
+            assert abs(share - 0.25) < 0.07, name
 
 
 @pytest.mark.parametrize("task", "sc")
