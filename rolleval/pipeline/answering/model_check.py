@@ -156,9 +156,7 @@ class ModelChecker:
 
     def _finding(self, earlier: Fingerprint | None, now: Fingerprint, plan: Plan | None) -> Finding:
         if earlier and earlier.is_mixed:
-            return Finding(
-                "changed", "some of those seem to have come from other weights, after an outage"
-            )
+            return Finding("changed", "some of those seem to have come from other weights, after an outage")
         if earlier:
             return compare(earlier, now)
         stored_names = _served_names(plan) if plan and plan.reused.total() else []
