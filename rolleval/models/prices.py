@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Self
 
 from rolleval.budget import Budget, Role
@@ -49,6 +50,10 @@ def own_dollars(answer: Answer | Charge) -> float | None:
     return answer.listed_dollars if answer.reported_dollars is None else answer.reported_dollars
 
 
+def _has_token_counts(answer: Answer | Charge) -> bool:
+    return answer.prompt_tokens is not None and answer.completion_tokens is not None
+
+
 def markup_of(answers: Iterable[Answer | Charge], price: Price | None) -> float:
     """Return the most that any of these answers has cost, as a multiple of the usual price. It is at least 1."""
     markup = 1.0
@@ -89,22 +94,20 @@ class Bill:
 
     def add(self, answers: Iterable[Answer | Charge]) -> None:
         """Add answers. A copy was not paid for, and neither was a fault that came without token counts or a cost."""
+        by_kind: dict[tuple[bool, bool], list[Answer | Charge]] = defaultdict(list)
         for answer in answers:
             cost = own_dollars(answer)
-            is_counted = answer.prompt_tokens is not None and answer.completion_tokens is not None
             is_reply = answer.outcome == "reply" and not answer.error
-            if answer.copied_from or not (is_counted or is_reply or cost):
-                continue
-            self._own_dollars += cost or 0
-            sums = self._sums[answer.batch_id is not None, cost is not None]
+            if not answer.copied_from and (is_reply or cost or _has_token_counts(answer)):
+                self._own_dollars += cost or 0
+                by_kind[answer.batch_id is not None, cost is not None].append(answer)
+        for kind, billed in by_kind.items():
+            sums = self._sums[kind]
             for name in _TOKEN_COUNTS:
-                sums[name] += getattr(answer, name) or 0
-            if answer.outcome != "discarded":
-                sums["answers"] += 1
-            if not is_counted:
-                sums["uncounted"] += 1
-            if answer.reported_dollars is not None:
-                sums["reported"] += 1
+                sums[name] += sum(filter(None, map(attrgetter(name), billed)))
+            sums["answers"] += sum(answer.outcome != "discarded" for answer in billed)
+            sums["uncounted"] += len(billed) - sum(map(_has_token_counts, billed))
+            sums["reported"] += sum(answer.reported_dollars is not None for answer in billed)
 
     def dollars(self, price: Price | None) -> float:
         """Return the part of the cost that is known."""

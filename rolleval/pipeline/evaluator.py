@@ -18,6 +18,7 @@ from rolleval.runs.run import Run
 from rolleval.scoring.judge import TRIES, JudgePrompts
 from rolleval.scoring.samples import PartialScores, score_shards
 from rolleval.store.answer_reader import FreshAnswers, StoredAnswers
+from rolleval.store.answers import Answer
 
 # Scoring holds several copies of a chunk of text, and one process cannot use more cores for it anyway.
 _SCORING_AT_ONCE = 2
@@ -90,16 +91,17 @@ class Evaluator:
         with self._place_to_score(unit, holds_prompts=bool(jobs)):
             if self._stop.skips_scoring or self._stop.is_bad_input:
                 return result
-            if pool and not (answers.arrived or verdicts.arrived):
-                scores = pool.run(partial(_score_in_a_helper, self._pickled_run, unit), score_here)
+            if pool and answers.arrived.is_in_memory and verdicts.arrived.is_in_memory:
+                arrived = (list(answers.arrived.values()), list(verdicts.arrived.values()))
+                scores = pool.run(partial(_score_in_a_helper, self._pickled_run, unit, *arrived), score_here)
             else:
                 scores = score_here()
         return replace(result, scores=scores)
 
     def score_on(self, pool: ProcessPool) -> None:
-        """Use every core for the units that have asked nothing. Call this before the first unit.
+        """Score on every core, which leaves this one to the request loop. Call this before the first unit.
 
-        A unit that has asked is scored here in any case, since a helper would have to build its prompts again.
+        A unit with long replies is scored here in any case, since they would be held twice on their way to a helper.
         """
         self._pool = pool
         self._pickled_run = pickle.dumps(self._run.without_options())
@@ -148,8 +150,14 @@ class Evaluator:
             self._awaiting_scores.discard(unit.number)
 
 
-def _score_in_a_helper(pickled_run: bytes, unit: Unit) -> PartialScores:
-    run, answers, verdicts = _view_of_a_helper(pickled_run, unit.wave)
+def _score_in_a_helper(
+    pickled_run: bytes, unit: Unit, new_answers: list[Answer], new_verdicts: list[Answer]
+) -> PartialScores:
+    run, stored_answers, stored_verdicts = _view_of_a_helper(pickled_run, unit.wave)
+    answers = FreshAnswers(stored_answers)
+    answers.add(new_answers)
+    verdicts = FreshAnswers(stored_verdicts)
+    verdicts.add(new_verdicts)
     judge = JudgePrompts(run, answers=answers, verdicts=verdicts) if run.judge else None
     return score_shards(Prompts(run), judge, answers, unit.shards, unit.shared_keys, unit.scoring_id)
 

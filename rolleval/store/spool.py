@@ -42,6 +42,10 @@ class AnswerSpool(Mapping[str, Answer]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    @property
+    def is_in_memory(self) -> bool:
+        return self._file is None
+
     def add(self, answers: Iterable[Answer]) -> None:
         for answer in answers:
             self._room -= chunks.text_bytes(answer)
