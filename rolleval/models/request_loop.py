@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import math
 import resource
 import threading
 import time
@@ -109,6 +110,10 @@ class RequestLoop:
     @property
     def concurrency(self) -> int:
         return self._dispatcher.limiter.limit
+
+    @property
+    def first_outage_at(self) -> float:
+        return self._dispatcher.first_outage_at
 
     @property
     def is_full(self) -> bool:
@@ -223,6 +228,8 @@ class Dispatcher:
         self._next_retries: list[tuple[float, str]] = []
         """A heap of when each row that is backing off is due, with what it waits for."""
         self._outage = Outage()
+        self.first_outage_at = math.inf
+        """When the endpoint was first away, in microseconds since 1970."""
         self._policy = RetryPolicy(limits.max_retries, breaker, self._outage)
         self._due_again: deque[Entry] = deque()
         self._kept_slots = 0
@@ -356,6 +363,7 @@ class Dispatcher:
             records.insert(0, discarded)
         if not was_away and self._outage.since is not None:
             self._count(Counts(outages=1))
+            self.first_outage_at = min(self.first_outage_at, time.time_ns() // 1000)
         lost = self.losses.on_outcome(prompt.size, outcome, len(records))
         self._learn_markup(records)
         if self._cap:

@@ -37,6 +37,22 @@ class _NotDoneError(Exception):
     pass
 
 
+class CapturedLog:
+    """Collects rolleval's messages in a process without a terminal, for the first process to show."""
+
+    def __init__(self) -> None:
+        self._records: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        self._lock = threading.Lock()
+        log = logging.getLogger("rolleval")
+        log.handlers = [QueueHandler(self._records)]
+        log.propagate = False
+        log.setLevel(logging.INFO)
+
+    def take(self) -> list[logging.LogRecord]:
+        with self._lock:
+            return [self._records.get() for _ in range(self._records.qsize())]
+
+
 class _Helper:
     def __init__(self) -> None:
         # A session of its own keeps the terminal's Ctrl-C away from the process.
@@ -196,24 +212,17 @@ def _serve() -> None:
     results = sys.stdout.buffer
     # A plug-in may print, and standard output is for the results.
     sys.stdout = sys.stderr
-    records: SimpleQueue[logging.LogRecord] = SimpleQueue()
-    log = logging.getLogger("rolleval")
-    log.addHandler(QueueHandler(records))
-    log.setLevel(logging.INFO)
+    captured = CapturedLog()
     with rare_garbage_collection(), suppress(EOFError):
         while True:
             work: Callable[[], Any] = pickle.load(sys.stdin.buffer)
             try:
-                outcome = (work(), _taken(records))
+                outcome = (work(), captured.take())
             except Exception:  # The first process meets the same fault, and says what it is.
                 outcome = None
-                _taken(records)
+                captured.take()
             results.write(pickle.dumps(outcome))
             results.flush()
-
-
-def _taken(records: SimpleQueue[logging.LogRecord]) -> list[logging.LogRecord]:
-    return [records.get() for _ in range(records.qsize())]
 
 
 if __name__ == "__main__":

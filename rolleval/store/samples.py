@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rolleval.errors import MissingFileError
 from rolleval.results import RunResult
-from rolleval.store import parquet
+from rolleval.store import legacy, parquet
 from rolleval.store.chunks import slices
 from rolleval.store.files import Store
 from rolleval.store.runs import PRUNED_FILE, require_scores, why_no_samples
@@ -34,7 +34,7 @@ def sample_files(
         for path, size in sizes.items():
             table = read_samples(store, result, path, columns or parquet.SAMPLES.names, size if columns else 0)
             lacking -= len(table)
-            yield path, table if columns else _with_method(table, result)
+            yield path, table if columns else legacy.with_method(table, result.method)
         if lacking > 0:
             raise MissingFileError(why_no_samples(store, result))
 
@@ -55,12 +55,6 @@ def unscored_where(samples: pa.Table, lacks_reply: pa.Array) -> pa.Table:
         if name in _SCORE_COLUMNS:
             samples = samples.set_column(position, name, pc.if_else(lacks_reply, None, samples[name]))
     return samples
-
-
-def _with_method(samples: pa.Table, result: RunResult) -> pa.Table:
-    """Fill in the method, which the samples of earlier releases do not name."""
-    position = samples.column_names.index("method")
-    return samples.set_column(position, "method", samples["method"].fill_null(result.method))
 
 
 def sample_tables(store: Store, result: RunResult, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:

@@ -336,3 +336,38 @@ def test_a_restart_during_a_run_is_followed_by_another_check(evaluate, endpoint,
     else:
         with pytest.raises(InputError, match="no longer the model"):
             evaluate(concurrency=8)
+
+
+@pytest.mark.slow
+def test_replies_after_an_outage_never_pass_for_the_first_model_if_a_stop_keeps_their_check_out(evaluate, endpoint):
+    weights = Weights("first")
+    failures = []
+
+    def restart_and_then_run_out_of_credit(call):
+        if endpoint.requests <= 12:
+            return None
+        if len(failures) < 24:
+            failures.append(call)
+            return error(503, "Loading.")
+        if weights.name == "first":
+            weights.name = "second"
+            return None
+        return error(402, "The credit is spent.")
+
+    endpoint.probe_behaviour = weights
+    endpoint.behaviour = restart_and_then_run_out_of_credit
+    assert evaluate(concurrency=8).stop_reason.kind == "quota"
+
+    endpoint.behaviour = None
+    weights.name = "first"
+    for _ in range(2):
+        result = evaluate()
+        assert result.model_check.verdict == "unknown"
+        assert any("after an outage" in warning for warning in result.warnings)
+
+    for name in ("second", "first"):
+        weights.name = name
+        with pytest.raises(InputError, match="no longer the model"):
+            evaluate()
+    evaluate(same_model=True)
+    assert evaluate().model_check.verdict == "same"

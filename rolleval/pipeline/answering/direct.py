@@ -21,6 +21,7 @@ from rolleval.models.request_loop import RequestLoop, ResultQueue
 from rolleval.models.retries import CircuitBreaker, Workload
 from rolleval.models.thinking_only import FIRST_REPLIES, ThinkingCheck
 from rolleval.pipeline.answering.loss_record import recording_losses
+from rolleval.pipeline.answering.model_check import note_replies_after_outage
 from rolleval.pipeline.answering.plan import Job, Plan, prompts_to_ask
 from rolleval.processes.runtime import on_a_thread
 from rolleval.runs.prompts import Prompts
@@ -74,6 +75,7 @@ class DirectAsker:
         self._model = prompts.model
         self._loop = loop
         self._breaker = breaker
+        self._control = control
         self._stop = control.stop
         self._progress = control.progress
         self._checkpoints = Checkpoints(prompts.run.store, prompts.model, control.stop, breaker.thinking)
@@ -82,6 +84,7 @@ class DirectAsker:
         self._mean_prompt_bytes = 0.0
         """The size of the prompts that were queued last."""
         self._needs_review = False
+        self._has_noted_outage = False
         self._rejections: deque[tuple[Partition, Answer]] = deque(maxlen=_REMEMBERED_REJECTIONS)
 
     def ask(self, plan: Plan) -> None:
@@ -208,7 +211,14 @@ class DirectAsker:
 
     def _save(self, partition: Partition, answers: list[Answer]) -> None:
         with self._loop.saving():
+            self._note_outage(answers)
             self._checkpoints.save(partition, answers)
+
+    def _note_outage(self, answers: list[Answer]) -> None:
+        later = (answer for answer in answers if answer.created_at >= self._loop.first_outage_at)
+        if not self._has_noted_outage and any(answer.outcome == "reply" for answer in later):
+            note_replies_after_outage(self._prompts.run, self._model, self._control)
+            self._has_noted_outage = True
 
     def _report(self, job: Job, pairs: list[tuple[Prompt, Answer]], answers: list[Answer]) -> None:
         shard = job.shard

@@ -1,11 +1,7 @@
 """What runs on a Ray cluster: workers that evaluate whole units, and the one budget that they all draw on."""
 
-import logging
-import threading
 from dataclasses import dataclass
 from importlib.metadata import version
-from logging.handlers import QueueHandler
-from queue import SimpleQueue
 from typing import Any
 
 from rolleval.budget import Budget, Role
@@ -16,6 +12,7 @@ from rolleval.models.retries import Workload
 from rolleval.pipeline.answering.askers import Askers
 from rolleval.pipeline.evaluator import Evaluator
 from rolleval.pipeline.unit import Unit, UnitResult
+from rolleval.processes.pool import CapturedLog
 from rolleval.processes.runtime import on_a_thread
 from rolleval.results import StopReason
 from rolleval.runs.prompts import Prompts
@@ -102,8 +99,7 @@ class Worker:
         budget.markups = markups
         self._control = Control(budget=budget, started_at=started_at)
         self._stop = self._control.stop
-        self._records = _captured_log()
-        self._lock = threading.Lock()
+        self._log = CapturedLog()
         self._askers = Askers(self._control)
         for model, workload in shares:
             prompts = Prompts(run, model) if model.role == "model" else JudgePrompts(run, model=model)
@@ -131,8 +127,6 @@ class Worker:
             if skips_scoring:
                 self._stop.cancel(stop_reason.text)
         progress = self._control.progress
-        with self._lock:
-            records = [self._records.get() for _ in range(self._records.qsize())]
         return WorkerStatus(
             process=self._process,
             is_ready=self._opening.done() and not self._stop.is_server_gone,
@@ -140,7 +134,7 @@ class Worker:
             verdicts_to_ask=progress.to_ask_by_role["judge"],
             in_flight=progress.in_flight,
             wait=progress.wait,
-            notices=[(record.levelno, record.getMessage()) for record in records],
+            notices=[(record.levelno, record.getMessage()) for record in self._log.take()],
             stop_reason=self._stop.cause,
             is_bad_input=self._stop.is_bad_input,
             is_cap_spent=self._control.budget.is_spent,
@@ -160,16 +154,6 @@ class Worker:
         except Exception as error:  # Whatever keeps the asker from opening has to reach the driver, which waits for it.
             reason = str(error) if isinstance(error, RollevalError) else repr(error)
             self._stop.request(reason, is_bad_input=True, kind="server_gone")
-
-
-def _captured_log() -> SimpleQueue[logging.LogRecord]:
-    """Collect rolleval's messages in this process, for the driver to show."""
-    records: SimpleQueue[logging.LogRecord] = SimpleQueue()
-    log = logging.getLogger("rolleval")
-    log.handlers = [QueueHandler(records)]
-    log.propagate = False
-    log.setLevel(logging.INFO)
-    return records
 
 
 def what_a_node_lacks(wanted_version: str, location: str, run_id: str) -> str | None:
