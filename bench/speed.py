@@ -1,6 +1,7 @@
 """Time whole commands of rolleval and its peers against one instant endpoint. Exit status 1 if a target is missed."""
 
 import argparse
+import compileall
 import math
 import os
 import shutil
@@ -10,6 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import rolleval
 from bench.measure import Measurement, exit_status, measure
 from bench.peers import PEERS
 from bench.runs import MEMORY_LIMIT_MB, figures_of, run_command, true_score
@@ -107,6 +109,8 @@ def main() -> int:
     for name in options.peers:
         PEERS[name].install(options.home)
     environment.isolate()
+    # An installation compiles a package, as it has the peers, but an editable one does not.
+    compileall.compile_dir(Path(rolleval.__file__).parent, quiet=1)
 
     with tempfile.TemporaryDirectory() as scratch, instant_endpoint() as endpoint:
         race = Race(endpoint, Path(scratch))

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, Self
 
+import uvloop
+
 from rolleval.control import Control, Counts, Wait
 from rolleval.models.client import ChatClient, Exchange
 from rolleval.models.likelihood_client import client_for
@@ -153,7 +155,7 @@ class RequestLoop:
 
     def _run(self) -> None:
         try:
-            asyncio.run(self._serve())
+            uvloop.run(self._serve())
         except BaseException as error:
             self._stop.request(f"The request loop failed: {error!r}")
             self._ending.set_exception(error)

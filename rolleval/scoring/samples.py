@@ -73,7 +73,7 @@ class UsedAnswers:
 
 @dataclass
 class PartialScores:
-    """What the run's result needs from one unit. Its size does not grow with the number of rows."""
+    """What the run's result needs from one unit. It holds none of the rows' text."""
 
     tallies: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     symptoms: dict[str, Symptoms] = field(default_factory=lambda: defaultdict(Symptoms))

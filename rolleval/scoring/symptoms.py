@@ -1,10 +1,13 @@
 """Gather the signs that an endpoint, rather than the model, is the cause of bad replies."""
 
 import zlib
+from array import array
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from rolleval.store.answers import Answer, is_blank
 
@@ -27,7 +30,7 @@ class CutPrompts(NamedTuple):
 
 @dataclass
 class Symptoms:
-    """Counts of one benchmark's replies. Their size does not grow with the number of rows."""
+    """Counts of one benchmark's replies, in 16 bytes a row."""
 
     empty: int = 0
     only_reasoning: int = 0
@@ -40,9 +43,9 @@ class Symptoms:
     unparsed_texts: Counter[str] = field(default_factory=Counter)
     fingerprints: Counter[tuple[str, bool]] = field(default_factory=Counter)
     """The number of replies by their `system_fingerprint`, and by whether an answer was read from them."""
-    prompt_counts: Counter[int] = field(default_factory=Counter)
-    prompt_bytes: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """The number of prompts, and their least and greatest size, by the `prompt_tokens` that the endpoint reported."""
+    prompt_tokens: "array[int]" = field(default_factory=lambda: array("q"))
+    prompt_bytes: "array[int]" = field(default_factory=lambda: array("q"))
+    """Each prompt's length as the endpoint reported it, and its size."""
 
     @classmethod
     def total(cls, parts: Iterable[Self]) -> Self:
@@ -55,9 +58,8 @@ class Symptoms:
             total.plain_verdicts += part.plain_verdicts
             total.unparsed_texts += part.unparsed_texts
             total.fingerprints += part.fingerprints
-            total.prompt_counts += part.prompt_counts
-            for tokens, sizes in part.prompt_bytes.items():
-                total._note_sizes(tokens, *sizes)
+            total.prompt_tokens += part.prompt_tokens
+            total.prompt_bytes += part.prompt_bytes
         return total
 
     def add_reply(self, answer: Answer, status: str) -> None:
@@ -80,8 +82,8 @@ class Symptoms:
             self.unparsed_texts[text] += 1
 
     def add_prompt(self, size: int, tokens: int) -> None:
-        self.prompt_counts[tokens] += 1
-        self._note_sizes(tokens, size, size)
+        self.prompt_tokens.append(tokens)
+        self.prompt_bytes.append(size)
 
     def canned_text(self) -> tuple[str, int] | None:
         """Return a text that many of the unparsed replies consist of, with their number."""
@@ -90,16 +92,15 @@ class Symptoms:
 
     def cut_prompts(self) -> CutPrompts | None:
         """Find a server that cuts prompts to its context: the longest, of many sizes, pile up at one token count."""
-        tokens = max(self.prompt_bytes, key=lambda tokens: self.prompt_bytes[tokens][1], default=0)
+        if not self.prompt_bytes:
+            return None
+        lengths = np.asarray(self.prompt_tokens)
+        sizes = np.asarray(self.prompt_bytes)
+        tokens = int(lengths[sizes.argmax()])
         if tokens < _FEWEST_CUT_TOKENS:
             return None
-        count = self.prompt_counts[tokens]
-        least, greatest = self.prompt_bytes[tokens]
-        nearby = sum(self.prompt_counts[tokens - step] for step in range(1, _NEIGHBOURS + 1)) / _NEIGHBOURS
-        above = sum(number for other, number in self.prompt_counts.items() if other > tokens)
-        is_pile = count >= max(_FEWEST_CASES, _PILE_UP * nearby, above)
-        return CutPrompts(count, tokens) if is_pile and greatest >= _SPREAD * least else None
-
-    def _note_sizes(self, tokens: int, least: int, greatest: int) -> None:
-        known = self.prompt_bytes.get(tokens, (least, greatest))
-        self.prompt_bytes[tokens] = (min(known[0], least), max(known[1], greatest))
+        pile = sizes[lengths == tokens]
+        nearby = int(np.count_nonzero((tokens - _NEIGHBOURS <= lengths) & (lengths < tokens))) / _NEIGHBOURS
+        above = int(np.count_nonzero(lengths > tokens))
+        is_pile = len(pile) >= max(_FEWEST_CASES, _PILE_UP * nearby, above)
+        return CutPrompts(len(pile), tokens) if is_pile and pile.max() >= _SPREAD * pile.min() else None
