@@ -124,7 +124,7 @@ class StoppedError(InputError):
         self.reason = reason
 
     def __str__(self) -> str:
-        return explained(self.reason)
+        return with_remedy(self.reason)
 
 
 class NextStep(NamedTuple):
@@ -138,7 +138,7 @@ class NextStep(NamedTuple):
 
 
 @contextmanager
-def for_a_form(field_titles: Mapping[str, str]) -> Iterator[None]:
+def advising_on_form(field_titles: Mapping[str, str]) -> Iterator[None]:
     """Advise somebody who has a form and the watch file, and no terminal. The titles are by their options' names."""
     token = _field_titles.set(field_titles)
     try:
@@ -176,7 +176,7 @@ def for_a_terminal(reason: StopReason) -> str:
     return _sentences(reason.text, *(remedy.with_flags for remedy in _remedies(reason)))
 
 
-def explained(reason: StopReason) -> str:
+def with_remedy(reason: StopReason) -> str:
     """Return a reason with its remedy, for the form that has started this work or else for a terminal."""
     if not is_for_a_form():
         return for_a_terminal(reason)

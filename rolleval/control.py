@@ -282,7 +282,7 @@ class Progress:
                 self.is_priced = True
 
 
-def combined(every: Sequence[Progress]) -> Progress:
+def combine_progress(every: Sequence[Progress]) -> Progress:
     """Return the progress of several runs that go on side by side."""
     asking = [progress for progress in every if progress.asking_since]
     if len(every) == 1 or not asking:

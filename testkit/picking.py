@@ -42,7 +42,7 @@ def simulate(skills: Sequence[float], likeness: float, seed: int, precision: flo
         size = rules.next_size(size, most)
         requests = requests + len(left) * (size - before)
         drawn = _drawn(size, subset_rows)
-        beaten = rules.behind({name: right[name][drawn] for name in left}, len(right))
+        beaten = rules.models_behind({name: right[name][drawn] for name in left}, len(right))
         left = [name for name in left if name not in beaten]
         if (
             len(left) == 1

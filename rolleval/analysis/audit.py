@@ -95,7 +95,7 @@ def count_faults(benchmark: Benchmark, rows: Iterable[tuple[str, Row]]) -> dict[
     return counts
 
 
-def added_up(counts: Sequence[Count]) -> Faults:
+def sum_counts(counts: Sequence[Count]) -> Faults:
     odds = sum((count.odds for count in counts), Counter[Odds]())
     letters: Counter[str] = Counter()
     for count in counts:
@@ -158,7 +158,7 @@ class LetterBias(LetterResult):
     """The p-value, after Holm's correction, of the gap between how often the letter is chosen and is the target."""
 
 
-class Siding(Record):
+class OrderChoice(Record):
     """Whether a model chooses a row's target order or its inverse.
 
     Only samples count whose target is the order BCA or CAB, and that offer it and its inverse equally often.
@@ -175,8 +175,8 @@ class Siding(Record):
 class Replies(Record):
     letters: dict[str, LetterBias]
     position_bias: float | None
-    sidings: dict[str, Siding]
-    """The `Siding` of each task."""
+    sidings: dict[str, OrderChoice]
+    """The `OrderChoice` of each task."""
 
 
 class Choice(NamedTuple):
@@ -184,7 +184,7 @@ class Choice(NamedTuple):
     answer: str
     task: str
     side: str | None
-    """Which order was chosen: "key", "inverse" or "neither". It is None for a sample that `Siding` leaves out."""
+    """Which order was chosen: "key", "inverse" or "neither". It is None for a sample that `OrderChoice` leaves out."""
 
 
 def choice_of(benchmark: Benchmark, subset: str, row: Row, answer: str | None) -> Choice | None:
@@ -230,13 +230,13 @@ def bias_in(clusters: Iterable[list[Choice]], figures: BenchmarkResult) -> Repli
     )
 
 
-def _siding(clusters: list[tuple[Counter[str], int]]) -> Siding:
+def _siding(clusters: list[tuple[Counter[str], int]]) -> OrderChoice:
     rows = []
     for sides, times in clusters:
         both = sides["key"] + sides["inverse"]
         if both:
             rows.append(Rows(sides["inverse"] / both, times, both))
-    return Siding(
+    return OrderChoice(
         samples=sum(sides.total() * times for sides, times in clusters),
         with_key=sum(sides["key"] * times for sides, times in clusters),
         with_inverse=sum(sides["inverse"] * times for sides, times in clusters),
@@ -342,7 +342,7 @@ def _audit(benchmark: Benchmark, rows: Iterable[tuple[str, Row]]) -> BenchmarkAu
     for subset, count in counts.items():
         tasks[benchmark.task_of(subset)].append(count)
     return BenchmarkAudit(
-        **dict(added_up(list(counts.values()))),
-        tasks={task: added_up(of_task) for task, of_task in tasks.items()},
-        subsets={subset: added_up([count]) for subset, count in counts.items()},
+        **dict(sum_counts(list(counts.values()))),
+        tasks={task: sum_counts(of_task) for task, of_task in tasks.items()},
+        subsets={subset: sum_counts([count]) for subset, count in counts.items()},
     )

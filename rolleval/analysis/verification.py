@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolleval.datasets.pinning import WHOLE_FILE, load_rows, stored
+from rolleval.datasets.pinning import WHOLE_FILE, load_rows, to_stored_row
 from rolleval.errors import DamagedFileError, InputError, MissingFileError
 from rolleval.results import STATUSES, PartResult, Problem, Record, RunResult, Verification
 from rolleval.store import batches, datasets, parquet
@@ -160,7 +160,7 @@ class _Check:
 
     def _count_rows(self, path: str) -> int:
         rows = load_rows(self._store, path, WHOLE_FILE)
-        if any(stored(row).row_hash != row_hash for row, row_hash in rows):
+        if any(to_stored_row(row).row_hash != row_hash for row, row_hash in rows):
             raise ValueError("a row does not match its hash")
         return len(rows)
 

@@ -17,7 +17,7 @@ from rolleval.cli.flags import (
     run_config,
     with_flags,
 )
-from rolleval.cli.run_commands import finish
+from rolleval.cli.run_commands import run_and_print
 from rolleval.config import ClusterOptions, RunConfig, default_store, validated
 from rolleval.errors import InputError
 from rolleval.pipeline.cluster.slurm_options import SlurmOptions
@@ -50,7 +50,7 @@ def merge(
     divided = run_to_merge(store or default_store(), wanted, given, 60 * wait)
     if divided.result.complete:
         return output.present(divided.result, as_json=json)
-    return finish(lambda runner: launch_run(runner, lambda: divided, "merge"), json)
+    return run_and_print(lambda runner: launch_run(runner, lambda: divided, "merge"), json)
 
 
 @with_flags(SlurmOptions, RunConfig, without=ClusterOptions)

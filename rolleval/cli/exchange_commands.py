@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from rolleval.cli import output
 from rolleval.cli.flags import ConfigFlag, Given, JsonFlag, run_config, with_flags
-from rolleval.cli.run_commands import DryRunFlag, finish, run_or_preview
+from rolleval.cli.run_commands import DryRunFlag, run_and_print, run_or_preview
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
 from rolleval.exchange.evalscope import as_run_options, with_protocol_note
@@ -83,7 +83,7 @@ def import_(
     if not files:
         raise InputError("say which files to import, before the flags")
     settings, as_json = _without_dry_run(config, given, "import")
-    return finish(partial(start_import, settings, files, on_imported=_print_summary), json or as_json)
+    return run_and_print(partial(start_import, settings, files, on_imported=_print_summary), json or as_json)
 
 
 def _without_dry_run(config: Path | None, given: Given, command: str) -> tuple[RunConfig, bool]:

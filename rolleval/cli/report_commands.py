@@ -73,7 +73,7 @@ def view(
 
     It makes a login and prints the way in, unless PREFECT_SERVER_API_AUTH_STRING states one.
     """
-    from rolleval.cli.way_in import print_way_in
+    from rolleval.cli.way_in import print_login
     from rolleval.report.viewer.pages import Viewer
     from rolleval.report.viewer.server import entry_link, viewer_server
     from rolleval.service.watch import read_watch
@@ -90,7 +90,7 @@ def view(
         server = viewer_server(Viewer(stores), host, port, Login(stated) if stated else None)
         address, login = stack.enter_context(server)
         say(output.results, f"{opened.uri} is at {address} until Ctrl-C.")
-        print_way_in(address, login)
+        print_login(address, login)
         if opens and login.file:
             # Anyone can read a browser's command line, so it gets a private page that leads on to the link.
             page = login.file.with_name(f"{login.file.name}.html")

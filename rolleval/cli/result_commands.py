@@ -15,7 +15,7 @@ from rolleval.api import reading
 from rolleval.cli import output
 from rolleval.cli.flags import FormatFlag, JsonFlag, LeaderboardFlag, RunArgument, StoreFlag, Words
 from rolleval.errors import InputError, did_you_mean
-from rolleval.pipeline.answering.lost_answers import lost
+from rolleval.pipeline.answering.lost_answers import lost_usage
 from rolleval.report.cells import plain_percent
 from rolleval.report.run_result import incomplete_notice, result_figures, result_with_state
 from rolleval.report.states import process_table, state_line
@@ -87,7 +87,7 @@ def show(
         opened = open_run(opened.store, opened.id, scoring=scoring)
     result = opened.result
     if not result.scoring_id:
-        result = result.model_copy(update={"lost": lost(opened, opened.models)})
+        result = result.model_copy(update={"lost": lost_usage(opened, opened.models)})
     if format in ("text", "json") and not leaderboard:
         return output.present(result, as_json=format == "json")
 

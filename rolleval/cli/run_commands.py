@@ -77,7 +77,7 @@ def run_or_preview(
     if is_series and not is_dry_run:
         return _run_checkpoints(settings, as_json)
     if not is_dry_run:
-        return finish(partial(start, settings), as_json, annotated)
+        return run_and_print(partial(start, settings), as_json, annotated)
     if is_series:
         check_pattern_options(settings)
         newest, *others = require_checkpoints(settings.model, SETTLE_SECONDS).whole
@@ -124,7 +124,7 @@ def resume(
     if api_url:
         given["api_url"] = api_url
     stored = run_to_resume(open_store(store or default_store()), run, given)
-    return finish(partial(start_resume, stored), json)
+    return run_and_print(partial(start_resume, stored), json)
 
 
 @with_flags(RetryOptions, *ACCESS_FLAGS, "same_model", *JUDGE_ACCESS_FLAGS, Limits, CostOptions)
@@ -137,7 +137,7 @@ def retry(
     wanted = validated(RetryOptions, {name: given.pop(name) for name in RetryOptions.model_fields if name in given})
     if api_url:
         given["api_url"] = api_url
-    return finish(partial(start_retry, run, store, wanted, given), json)
+    return run_and_print(partial(start_retry, run, store, wanted, given), json)
 
 
 @with_flags(*ACCESS_FLAGS, "same_model", "cutoff", "encoding", JudgeOptions, ServerOptions, Limits, CostOptions)
@@ -153,7 +153,7 @@ def rescore(
     """Score a run again from its stored replies, perhaps with a judge or new keys. The earlier result is kept."""
     from rolleval.api.running import start_rescore
 
-    return finish(partial(start_rescore, run, store, keys or [], given), json)
+    return run_and_print(partial(start_rescore, run, store, keys or [], given), json)
 
 
 @contextmanager
@@ -167,7 +167,9 @@ def command_runner() -> Iterator["Runner"]:
         yield Runner(show)
 
 
-def finish(start: Callable[["Runner"], RunResult], as_json: bool, annotated: _Annotate = lambda result: result) -> int:
+def run_and_print(
+    start: Callable[["Runner"], RunResult], as_json: bool, annotated: _Annotate = lambda result: result
+) -> int:
     """Carry a run out, print its result, and return the exit status."""
     with command_runner() as runner:
         result = start(runner)

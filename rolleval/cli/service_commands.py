@@ -121,14 +121,14 @@ def serve(
     It makes a login and prints the way in, unless PREFECT_SERVER_API_AUTH_STRING states one.
     With PREFECT_API_URL set, it joins that server instead of starting one.
     """
-    from rolleval.cli.way_in import print_way_in
+    from rolleval.cli.way_in import print_login
     from rolleval.flows import commands
 
     def announce(ready: commands.Ready) -> None:
         _print_deployed(ready.deployed)
         say(output.results, f"The viewer of runs and answers: {ready.viewer_url}")
         say(output.results, f"Prefect's UI is at {ready.ui_url}. Ctrl-C stops the service.", "bold")
-        print_way_in(ready.viewer.address, ready.viewer.login)
+        print_login(ready.viewer.address, ready.viewer.login)
 
     say(output.notices, "Starting the service…", "dim")
     with suppress(KeyboardInterrupt):

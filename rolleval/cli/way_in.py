@@ -9,7 +9,7 @@ from rolleval.report.terminal import say
 from rolleval.report.viewer.server import entry_link
 
 
-def print_way_in(viewer_address: str, login: Login) -> None:
+def print_login(viewer_address: str, login: Login) -> None:
     """Print a login that was made for this start. Any output but a terminal may be a log, and gets only its file."""
     if not login.file:
         say(output.results, "Log in with the user and password that you have set.")

@@ -129,9 +129,9 @@ class ArxivRoll(Benchmark):
             texts = tuple(map(passages.as_sentences, options))
             return OptionTexts(passages.as_sentences(inputs["context"]), texts, "unconditional")
         if subset[-1] == "s":
-            rebuilt = passages.in_orders(inputs["shuffled_text"], options)
+            rebuilt = passages.fill_holes(inputs["shuffled_text"], options)
         else:
-            rebuilt = passages.in_orders(inputs["text_candidates"], options, inputs["text_with_holes"])
+            rebuilt = passages.fill_holes(inputs["text_candidates"], options, inputs["text_with_holes"])
         return OptionTexts("", tuple(rebuilt), "none") if rebuilt else None
 
     def groups(self, subset: str, row: Row) -> dict[str, str]:

@@ -38,7 +38,7 @@ def read_document(path: Path, what: str) -> dict[str, Any]:
     return document
 
 
-def beside(path: Path, location: Any) -> Any:
+def resolve_beside(path: Path, location: Any) -> Any:
     """Resolve a location against the folder of `path`, so that it means the same from any working folder."""
     if not isinstance(location, str) or not location or "://" in location:
         return location
@@ -49,7 +49,7 @@ def with_paths_beside(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     values = dict(settings)
     for name in ("store", "judge_prompt", "protocol"):
         if name in values and not (name == "protocol" and str(values[name]).lower() in BUILT_IN_PROTOCOLS):
-            values[name] = beside(path, values[name])
+            values[name] = resolve_beside(path, values[name])
     if isinstance(values.get("data"), dict):
-        values["data"] = {name: beside(path, location) for name, location in values["data"].items()}
+        values["data"] = {name: resolve_beside(path, location) for name, location in values["data"].items()}
     return values

@@ -49,7 +49,9 @@ def offer(benchmark: Benchmark, split: str, location: str, settle_seconds: float
         root = location.rpartition("/")[0] if is_file else location
         find = _lone_file if is_file else _folder
         found, paths = find(benchmark, split, location)
-    return _offer_of(root, found, lambda subset: to_read(benchmark, subset, root, found[subset], paths), settle_seconds)
+    return _offer_of(
+        root, found, lambda subset: files_to_read(benchmark, subset, root, found[subset], paths), settle_seconds
+    )
 
 
 def _offer_of(
@@ -153,7 +155,7 @@ def files_by_subset(
     return {subset: files for subset, files in sorted(found.items()) if files}
 
 
-def to_read(benchmark: Benchmark, subset: str, root: str, files: list[str], paths: Iterable[str]) -> list[str]:
+def files_to_read(benchmark: Benchmark, subset: str, root: str, files: list[str], paths: Iterable[str]) -> list[str]:
     """Return a subset's files in order, followed by its file of prompts if it has one.
 
     This is separate from `files_by_subset`, so that a subset whose pieces are still arriving holds up no other.

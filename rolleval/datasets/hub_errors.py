@@ -18,7 +18,7 @@ class NotOnHubError(InputError):
 
 
 @contextmanager
-def explained(hub: Hub, benchmark: Benchmark, what: str) -> Iterator[None]:
+def explain_hub_errors(hub: Hub, benchmark: Benchmark, what: str) -> Iterator[None]:
     try:
         yield
     except RollevalError:

@@ -48,7 +48,7 @@ class HubOutage(NamedTuple):
     """This is the wait that the hub asked for, if it did."""
 
 
-def patiently(hub: str, what: str, request: Callable[[], T]) -> T:
+def call_with_retries(hub: str, what: str, request: Callable[[], T]) -> T:
     """Make a request to a hub, and make it again during an outage. If that lasts, the last error is raised."""
 
     def latest(state: RetryCallState) -> HubOutage:

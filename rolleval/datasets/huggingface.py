@@ -16,8 +16,8 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNot
 from rolleval.datasets import folders
 from rolleval.datasets.benchmark import Benchmark
 from rolleval.datasets.file_formats import LocalFile
-from rolleval.datasets.hub_errors import NotOnHubError, explained
-from rolleval.datasets.hub_retries import is_passing_status, patiently
+from rolleval.datasets.hub_errors import NotOnHubError, explain_hub_errors
+from rolleval.datasets.hub_retries import call_with_retries, is_passing_status
 from rolleval.datasets.pinning import Offer, Snapshot
 from rolleval.errors import InputError
 from rolleval.text import excerpt
@@ -40,7 +40,7 @@ def offer(benchmark: Benchmark, split: str) -> Offer:
 def offer_of_repo(benchmark: Benchmark, split: str, location: str) -> Offer:
     """Offer the rows at `hf://OWNER/SET[@REVISION][/PATH]`, where the path is a folder, a file or a glob."""
     repo, revision, inside = _parts_of(location)
-    with explained("huggingface", benchmark, repo):
+    with explain_hub_errors("huggingface", benchmark, repo):
         commit, paths, card = _contents(repo, revision)
     chosen = _paths_inside(paths, inside)
     found = folders.files_by_subset(benchmark, split, repo, chosen, None if inside else card)
@@ -49,7 +49,7 @@ def offer_of_repo(benchmark: Benchmark, split: str, location: str) -> Offer:
         raise InputError(f"{location} holds no rows of {benchmark.name}. The repository has: {data or 'no data file'}")
     return {
         subset: partial(
-            _snapshot_of, benchmark, repo, commit, folders.to_read(benchmark, subset, repo, files, paths), inside
+            _snapshot_of, benchmark, repo, commit, folders.files_to_read(benchmark, subset, repo, files, paths), inside
         )
         for subset, files in found.items()
     }
@@ -58,7 +58,7 @@ def offer_of_repo(benchmark: Benchmark, split: str, location: str) -> Offer:
 def snapshot_of_shots(benchmark: Benchmark, location: str) -> Snapshot | None:
     """Find the shots of a user's set, anywhere in its repository."""
     repo, revision, inside = _parts_of(location)
-    with explained("huggingface", benchmark, repo):
+    with explain_hub_errors("huggingface", benchmark, repo):
         commit, paths, _ = _contents(repo, revision)
     files, has_subjects = folders.files_of_shots(repo, _paths_inside(paths, inside), paths, may_be_shared=True)
     if not files:
@@ -85,11 +85,11 @@ def _list_repos(benchmark: Benchmark) -> list[str] | None:
         return None
     what = f"the subsets of {benchmark.name}"
     owner = benchmark.layout.huggingface_owner
-    with explained("huggingface", benchmark, what):
+    with explain_hub_errors("huggingface", benchmark, what):
         api = HfApi()
         # The listing has no deadline and retries a lost connection at length, so a quick request first finds out
         # whether the hub is blocked.
-        patiently("huggingface", what, lambda: get_session().head(api.endpoint, timeout=_TIMEOUT_SECONDS))
+        call_with_retries("huggingface", what, lambda: get_session().head(api.endpoint, timeout=_TIMEOUT_SECONDS))
         try:
             repos = _ask(what, lambda: [dataset.id for dataset in api.list_datasets(author=owner)])
         except HfHubHTTPError as error:
@@ -113,12 +113,12 @@ def _snapshot_if_there(benchmark: Benchmark, split: str, subset: str, repo: str)
 
 
 def _snapshot(benchmark: Benchmark, split: str, subset: str, repo: str) -> Snapshot:
-    with explained("huggingface", benchmark, repo):
+    with explain_hub_errors("huggingface", benchmark, repo):
         commit, paths, card = _contents(repo, None)
         files = folders.files_by_subset(benchmark, split, repo, paths, card).get(subset)
         if not files:
             raise LookupError(f"the repository has no files of the split {split}")
-        return _snapshot_of(benchmark, repo, commit, folders.to_read(benchmark, subset, repo, files, paths))
+        return _snapshot_of(benchmark, repo, commit, folders.files_to_read(benchmark, subset, repo, files, paths))
 
 
 def _contents(repo: str, revision: str | None) -> tuple[str, list[str], str | None]:
@@ -133,7 +133,7 @@ def _contents(repo: str, revision: str | None) -> tuple[str, list[str], str | No
 def _snapshot_of(benchmark: Benchmark, repo: str, commit: str, files: list[str], inside: str = "") -> Snapshot:
     def download(scratch: Path) -> list[LocalFile]:
         get = partial(HfApi().hf_hub_download, repo, repo_type="dataset", revision=commit, cache_dir=scratch)
-        with explained("huggingface", benchmark, repo):
+        with explain_hub_errors("huggingface", benchmark, repo):
             return [LocalFile(Path(_ask(repo, partial(get, file))), f"{repo}/{file}") for file in files]
 
     origin = f"huggingface:{repo}/{inside}" if inside else f"huggingface:{repo}"
@@ -157,4 +157,4 @@ def _ask(what: str, request: Callable[[], T]) -> T:
         finally:
             hooks.remove(raise_past_the_client)
 
-    return patiently("huggingface", what, attempt)
+    return call_with_retries("huggingface", what, attempt)

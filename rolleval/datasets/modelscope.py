@@ -9,30 +9,30 @@ from modelscope_hub import HubApi
 from rolleval.datasets import folders
 from rolleval.datasets.benchmark import Benchmark
 from rolleval.datasets.file_formats import LocalFile
-from rolleval.datasets.hub_errors import explained
-from rolleval.datasets.hub_retries import patiently
+from rolleval.datasets.hub_errors import explain_hub_errors
+from rolleval.datasets.hub_retries import call_with_retries
 from rolleval.datasets.pinning import Offer, Snapshot
 from rolleval.store.files import unique_name
 from rolleval.store.manifest import digest_of
 
 
 def offer(benchmark: Benchmark, split: str, repo: str) -> Offer:
-    with explained("modelscope", benchmark, repo):
+    with explain_hub_errors("modelscope", benchmark, repo):
         api = HubApi()
-        listed = patiently("modelscope", repo, lambda: api.list_repo_files(repo, "dataset"))
+        listed = call_with_retries("modelscope", repo, lambda: api.list_repo_files(repo, "dataset"))
         hashes = {file.path: file.sha256 for file in listed if not file.is_dir}
 
     def download_file(path: str, scratch: Path) -> LocalFile:
         # The hash check refuses a file that changed after the listing.
         get = partial(api.download_file, repo, "dataset", path, cache_dir=scratch, expected_sha256=hashes[path] or None)
-        with explained("modelscope", benchmark, repo):
-            return LocalFile(patiently("modelscope", f"{repo}/{path}", get), f"{repo}/{path}")
+        with explain_hub_errors("modelscope", benchmark, repo):
+            return LocalFile(call_with_retries("modelscope", f"{repo}/{path}", get), f"{repo}/{path}")
 
     def download(paths: list[str], scratch: Path) -> list[LocalFile]:
         return [download_file(path, scratch) for path in paths]
 
     def snapshot(subset: str, files: list[str]) -> Snapshot:
-        paths = folders.to_read(benchmark, subset, repo, files, hashes)
+        paths = folders.files_to_read(benchmark, subset, repo, files, hashes)
         # A file listed without a hash is never taken to be unchanged.
         revision = digest_of([hashes[path] or unique_name() for path in paths], 32)
         return Snapshot(f"modelscope:{repo}", revision, partial(download, paths))
@@ -43,6 +43,6 @@ def offer(benchmark: Benchmark, split: str, repo: str) -> Offer:
             card = download_file(folders.CARD_FILE, Path(scratch)).path.read_text("utf-8", "replace")
     found = folders.files_by_subset(benchmark, split, repo, list(hashes), card)
     if not found:
-        with explained("modelscope", benchmark, repo):
+        with explain_hub_errors("modelscope", benchmark, repo):
             raise LookupError("neither its card's configs nor its file names give any subset")
     return {subset: partial(snapshot, subset, files) for subset, files in found.items()}

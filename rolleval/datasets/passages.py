@@ -13,15 +13,15 @@ _PIECES = re.compile(r"(.*?)\*\*A\*\*:(.*?)\*\*B\*\*:(.*?)\*\*C\*\*:(.*)", re.DO
 _MASK = "<|MaskedSetence|>"
 
 
-def plain(text: str) -> str:
+def plain_text(text: str) -> str:
     return " ".join(text.split())
 
 
 def as_sentences(text: str) -> str:
-    return plain(text).rstrip(" .,;:!?…") + "."
+    return plain_text(text).rstrip(" .,;:!?…") + "."
 
 
-def in_orders(marked_pieces: str, orders: Sequence[str], text_with_holes: str = _MASK * 3) -> list[str] | None:
+def fill_holes(marked_pieces: str, orders: Sequence[str], text_with_holes: str = _MASK * 3) -> list[str] | None:
     """Put three pieces into the holes of a text, once for each order. Returns None if they do not fit."""
     match = _PIECES.fullmatch(marked_pieces)
     around = text_with_holes.split(_MASK)
@@ -32,5 +32,6 @@ def in_orders(marked_pieces: str, orders: Sequence[str], text_with_holes: str = 
     # A full stop that follows a hole belongs to the piece, which has its own by now.
     around[1:] = [re.sub(r"\A\s*\.+(?=\s|\Z)", "", text) for text in around[1:]]
     return [
-        plain(" ".join(chain(*zip_longest(around, [pieces[name] for name in order], fillvalue="")))) for order in orders
+        plain_text(" ".join(chain(*zip_longest(around, [pieces[name] for name in order], fillvalue=""))))
+        for order in orders
     ]

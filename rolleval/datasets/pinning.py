@@ -185,7 +185,7 @@ class StoredRow(NamedTuple):
     meta: bytes
 
 
-def stored(row: Row) -> StoredRow:
+def to_stored_row(row: Row) -> StoredRow:
     try:
         inputs = orjson.dumps(row.inputs, option=orjson.OPT_SORT_KEYS)
         meta = orjson.dumps(row.meta, option=orjson.OPT_SORT_KEYS)
@@ -287,7 +287,7 @@ class SubsetReader:
                 for row in (
                     row for raw in raw_rows for row in self._reading.rows(file, raw, self._position, self._prompts)
                 ):
-                    record = stored(row)
+                    record = to_stored_row(row)
                     self._check(record)
                     self._check_origin(self._benchmark.is_home_built_row(row))
                     for oddity in self._benchmark.row_warnings(row):

@@ -85,7 +85,7 @@ def resolve(store: Store, config: DataConfig, *, refresh: bool = False) -> list[
             if not matching(offered, [pattern]):
                 raise no_such_subset(pattern, offered)
         pinned = [source.pin_all() for source in sources if source.wanted]
-    return with_home_built_apart(store, pinned)
+    return separate_home_built(store, pinned)
 
 
 def resolve_shots(store: Store, config: DataConfig, benchmark: Benchmark) -> PinnedSubset:
@@ -152,7 +152,7 @@ def no_such_subset(pattern: str, offered: Sequence[str]) -> InputError:
     )
 
 
-def noting_gaps(
+def warn_of_missing_subsets(
     pinned: PinnedBenchmark, origin: str, offered: Iterable[str], patterns: Sequence[str]
 ) -> PinnedBenchmark:
     """Add a warning if the rows are from a hub that lacks some of the published subsets that the patterns name."""
@@ -262,7 +262,7 @@ class _Source:
             fetch_own_shots(self._store, self._options, self.benchmark, self._origin)
         pinned = PinnedBenchmark(self.benchmark, self._split, [self._pinned[name] for name in self.wanted])
         origin = self._origin or (self._listing.origin if self._listing else "")
-        return noting_gaps(pinned, origin, self.offered, self._patterns)
+        return warn_of_missing_subsets(pinned, origin, self.offered, self._patterns)
 
     def _pin_what_is_due(self) -> None:
         due = [name for name in self.wanted if name in self._offer and (self._refresh or name not in self._pinned)]
@@ -310,7 +310,7 @@ class _Source:
         return all_match and set(matching(listing.offered, self._patterns)) <= set(listing.pinned)
 
 
-def with_home_built_apart(store: Store, benchmarks: Sequence[PinnedBenchmark]) -> list[PinnedBenchmark]:
+def separate_home_built(store: Store, benchmarks: Sequence[PinnedBenchmark]) -> list[PinnedBenchmark]:
     """Move home-built subsets to a benchmark of their own, so that their scores never mix with the published ones."""
     others = []
     home_built: dict[str, PinnedSubset] = {}

@@ -17,10 +17,10 @@ from rolleval.datasets.sources import (
     hub_offer,
     matching,
     no_such_subset,
-    noting_gaps,
     offer_at,
+    separate_home_built,
     source_location,
-    with_home_built_apart,
+    warn_of_missing_subsets,
 )
 from rolleval.errors import HubUnavailableError, InputError
 from rolleval.store import datasets
@@ -43,7 +43,7 @@ class SourceCheck:
         return [pattern for pattern in patterns if not (self.failures or matching(self.offered, [pattern]))]
 
 
-def look_at_sources(store: Store, config: DataConfig, settle_seconds: float, built_folder: str | None) -> SourceCheck:
+def check_sources(store: Store, config: DataConfig, settle_seconds: float, built_folder: str | None) -> SourceCheck:
     """Pin what each source offers now.
 
     `built_folder` is where rolls build snapshots. Its files are always whole, and it may have none yet.
@@ -68,7 +68,7 @@ def look_at_sources(store: Store, config: DataConfig, settle_seconds: float, bui
             raise no_such_subset(pattern, sorted(sighting.offered))
         if sighting.benchmarks:
             sighting.warnings.append(f"No subset matches {pattern} yet.")
-    sighting.benchmarks = with_home_built_apart(store, sighting.benchmarks)
+    sighting.benchmarks = separate_home_built(store, sighting.benchmarks)
     return sighting
 
 
@@ -116,5 +116,5 @@ def _look_at(
         datasets.save_listing(store, benchmark.name, listing_name, listing)
     found = PinnedBenchmark(benchmark, split, [pinned[name] for name in matching(pinned, patterns)])
     if offer or not known:
-        return noting_gaps(found, origin, [*offer, *pinned], patterns)
-    return noting_gaps(found, known.origin, known.offered, patterns)
+        return warn_of_missing_subsets(found, origin, [*offer, *pinned], patterns)
+    return warn_of_missing_subsets(found, known.origin, known.offered, patterns)

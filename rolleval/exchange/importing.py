@@ -20,9 +20,9 @@ from rolleval.exchange.chat_templates import conversation_in
 from rolleval.exchange.refusals import Refusal, doubted_refusals
 from rolleval.exchange.reply_files import Reply, lines_of, reply_files
 from rolleval.exchange.requests import RequestId, draft_for_files, for_reasoning_model
-from rolleval.models.dialect import Demands, Dialect
+from rolleval.models.dialect import Dialect, PromptNeeds
 from rolleval.models.model import CacheKeys, Prompt, as_one_text
-from rolleval.models.responses import Cause, Completion, Fault, in_light_of
+from rolleval.models.responses import Cause, Completion, Fault, reinterpret_without_quotes
 from rolleval.models.retries import AnswerMaker, final_outcome
 from rolleval.pipeline.prepare import record_run, shared_run
 from rolleval.results import ImportSummary, Skipped
@@ -130,7 +130,9 @@ class _Importer:
         self._config = config
         self._other_models = others
         self._model = draft.model
-        self._usual_settings = Dialect(self._model.settings, self._model.kind, streams=False).settings_for(Demands(0))
+        self._usual_settings = Dialect(self._model.settings, self._model.kind, streams=False).settings_for(
+            PromptNeeds(0)
+        )
         self._maker = AnswerMaker(self._model, "imported")
         """A reply was paid for elsewhere, so it is on no run's bill."""
         self._epochs = {self._variant_in(epoch): epoch for epoch in range(self._model.epoch + 2)}
@@ -332,7 +334,7 @@ class _Importer:
         """Return the refusals of prompts that have no reply: as rejections, or as failures if they are doubted."""
         refusals = {}
         for prompt, error in self._unanswered_prompts():
-            outcome = in_light_of(as_one_text(prompt.messages), error.reply.outcome)
+            outcome = reinterpret_without_quotes(as_one_text(prompt.messages), error.reply.outcome)
             ending, words = final_outcome(outcome)
             if ending == "failed":
                 self._skip("their requests failed", f"{error.place}: {excerpt(words or '', 200)}")

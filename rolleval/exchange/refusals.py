@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rolleval.control import Stop
-from rolleval.models.dialect import Demands, Dialect
+from rolleval.models.dialect import Dialect, PromptNeeds
 from rolleval.models.model import Model
 from rolleval.models.responses import Cause, Fault
 from rolleval.models.retries import CircuitBreaker, Workload
@@ -46,7 +46,7 @@ def doubted_refusals(model: Model, refusals: Mapping[str, Refusal], *, stored: i
 def _would_be_sent_again(model: Model, refusal: Refusal, *, have_others_passed: bool) -> bool:
     """Tell whether a refusal is of a setting, which the request loop would change."""
     dialect = Dialect(model.settings, model.kind, streams=False)
-    demands = Demands(refusal.prompt_bytes)
+    demands = PromptNeeds(refusal.prompt_bytes)
     usual = dialect.settings_for(demands)
     if not dialect.adapt(refusal.fault.own_words, usual, demands):
         return False

@@ -23,7 +23,7 @@ from rolleval.models.responses import (
     first_choice,
     first_of,
     interpret_document,
-    parsed,
+    parse_body,
 )
 
 MOST_LINE_CHARS = 20_000_000
@@ -103,7 +103,7 @@ class _Surroundings:
         if not path:
             return {}
         with path.open("rb") as file:
-            results = parsed(file.read(_MOST_RESULTS_BYTES))
+            results = parse_body(file.read(_MOST_RESULTS_BYTES))
         return results if isinstance(results, dict) else {}
 
     @cached_property
@@ -144,7 +144,7 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[Line]:
                 text = line.strip("\ufeff\x1a \t\n")
                 if not text:
                     continue
-                record = parsed(text.encode(errors="replace"))
+                record = parse_body(text.encode(errors="replace"))
                 replies = list(_replies_in(record, place, surroundings)) if isinstance(record, dict) else []
                 is_known |= bool(replies)
                 yield Line(place, replies)
@@ -227,7 +227,7 @@ def _lm_eval_replies(record: dict[str, Any], texts: list[Any], surroundings: _Su
     asked = field_of(arguments, "arg_0")
     options = field_of(arguments, "arg_1")
     # For a chat API, lm-eval writes the messages as JSON inside a list.
-    prompt = asked if isinstance(asked, str) else _asked(parsed(str(first_of(asked)).encode()))
+    prompt = asked if isinstance(asked, str) else _asked(parse_body(str(first_of(asked)).encode()))
     if not (prompt and isinstance(options, dict)):
         return
     body = {name: value for name, value in options.items() if name != "do_sample"}

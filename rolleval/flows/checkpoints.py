@@ -1,6 +1,6 @@
 """`rolleval run` on a pattern: evaluate each checkpoint in turn, newest first, on one server."""
 
-from rolleval.advice import StoppedError, explained, reason_of
+from rolleval.advice import StoppedError, reason_of, with_remedy
 from rolleval.analysis.curves import curves_of
 from rolleval.config import RunConfig
 from rolleval.errors import InputError, RollevalError
@@ -41,7 +41,7 @@ def run_checkpoints(config: RunConfig, runner: Runner) -> CheckpointResults:
             result = attempt.outcome
             results.append(result)
             if not result.complete:
-                failures[checkpoint.folder] = explained(reason_of(result))
+                failures[checkpoint.folder] = with_remedy(reason_of(result))
         except RollevalError as error:
             if not results and _concerns_every_checkpoint(error):
                 raise

@@ -11,7 +11,7 @@ from prefect import Flow, State
 from prefect.exceptions import Pause
 from prefect.states import Cancelled, Failed
 
-from rolleval.advice import explained, how_to_go_on, reason_of
+from rolleval.advice import how_to_go_on, reason_of, with_remedy
 from rolleval.control import Stop
 from rolleval.errors import RollevalError
 from rolleval.flows.prefect_api import TAG
@@ -33,7 +33,7 @@ class IncompleteRunError(RollevalError):
 def run_flow(
     flow: Flow[..., Ending[T]], *parameters: Any, tags: Sequence[str] = (), on_result: Callable[[], None] = lambda: None
 ) -> T:
-    """Start a flow run in this process, and return what its body has `recorded`, or raise its error.
+    """Start a flow run in this process, and return what its body has `record_outcome`, or raise its error.
 
     A failed or cancelled flow run has no result for Prefect, although an incomplete run has one for the command.
     `on_result` is called as soon as that is known, before Prefect has been told.
@@ -53,14 +53,14 @@ def run_flow(
     return outcome.result()
 
 
-def recorded(work: Callable[[], T], ending: Callable[[T], Ending[T]]) -> Ending[T]:
+def record_outcome(work: Callable[[], T], ending: Callable[[T], Ending[T]]) -> Ending[T]:
     """Do a flow's work, keep its outcome for `run_flow`, and return the state in which the flow run is to end."""
     outcome = _outcome.get()
     try:
         result = work()
     except RollevalError as error:
         outcome.set_exception(error)
-        return failed_with(error)
+        return failed_state(error)
     except BaseException as error:
         outcome.set_exception(error)
         raise
@@ -72,13 +72,13 @@ def ending_of(result: T, stop: Stop, failure: RollevalError | None) -> Ending[T]
     """End a flow run as completed, cancelled or failed."""
     if failure and stop.is_cancelled:
         return Cancelled(message=f"{stop.reason} The answers so far are saved.")
-    return failed_with(failure) if failure else result
+    return failed_state(failure) if failure else result
 
 
-def failed_with(error: RollevalError) -> State[Any]:
+def failed_state(error: RollevalError) -> State[Any]:
     """End a flow run with an error's message. Raising the error would put a traceback on its page."""
     return Failed(message=str(error), data=error)
 
 
 def why_incomplete(result: RunResult) -> str:
-    return explained(reason_of(result))
+    return with_remedy(reason_of(result))

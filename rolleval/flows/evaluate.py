@@ -14,10 +14,10 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from rolleval.advice import is_for_a_form
 from rolleval.errors import RollevalError, StoreError
-from rolleval.flows.endings import Ending, IncompleteRunError, ending_of, recorded, run_flow
+from rolleval.flows.endings import Ending, IncompleteRunError, ending_of, record_outcome, run_flow
 from rolleval.flows.prefect_api import has_ui
 from rolleval.flows.prefect_internals import untagged_tasks
-from rolleval.flows.run_page import RunPage, page_link, watching_for_cancellation
+from rolleval.flows.run_page import RunPage, page_link, watch_for_cancellation
 from rolleval.pipeline.attempt import OPEN_UNITS, Attempt, as_current, current_attempt
 from rolleval.pipeline.selection import Selection
 from rolleval.pipeline.unit import Unit
@@ -68,7 +68,7 @@ def map_units(units: list[Unit]) -> None:
 def evaluate(store: str, run_id: str, model: str) -> Ending[RunResult]:
     """The parameters only name the run, since anyone can read them in Prefect's UI."""
     attempt = current_attempt(run_id)
-    return recorded(lambda: run_on_its_page(attempt), lambda result: ending_for(result, attempt))
+    return record_outcome(lambda: run_on_its_page(attempt), lambda result: ending_for(result, attempt))
 
 
 def run_as_flow(attempt: Attempt, on_result: Callable[[], None] = lambda: None) -> None:
@@ -93,7 +93,7 @@ def run_on_its_page(attempt: Attempt) -> RunResult:
             stack.enter_context(as_current(attempt))
             stack.enter_context(untagged_tasks())
             if page:
-                stack.enter_context(watching_for_cancellation(stop, page.update))
+                stack.enter_context(watch_for_cancellation(stop, page.update))
             run_pipeline(attempt)
     except Pause:
         # In a paused flow run Prefect refuses every task.

@@ -15,7 +15,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
-from rolleval.advice import StoppedError, for_a_form
+from rolleval.advice import StoppedError, advising_on_form
 from rolleval.config import Options, RunConfig, is_run_name
 from rolleval.control import Stop
 from rolleval.errors import InputError, NoSuchRunError, RollevalError
@@ -26,16 +26,16 @@ from rolleval.flows.pausing import end_as_paused, restore_lost_pause
 from rolleval.flows.prefect_api import TAG
 from rolleval.flows.prefect_internals import is_generated_name, leave_out_closing_traceback
 from rolleval.flows.run_page import (
-    copying_the_log,
+    copy_log_to_prefect,
     end_abandoned_tasks,
     flow_run_id,
     page_link,
     show_failure,
-    watching_for_cancellation,
+    watch_for_cancellation,
 )
 from rolleval.models.model import Model
 from rolleval.pipeline.attempt import Purpose
-from rolleval.pipeline.prepare import check_resumable, draft_run, joined, record_run, run_to_rescore
+from rolleval.pipeline.prepare import check_resumable, draft_run, join_run, record_run, run_to_rescore
 from rolleval.pipeline.runner import Runner
 from rolleval.processes.runtime import use_one_heap
 from rolleval.report.cells import percent
@@ -51,7 +51,7 @@ from rolleval.store import runs
 from rolleval.store.files import open_store
 from rolleval.store.manifest import digest_of
 from rolleval.tasks.notifying import notify
-from rolleval.tasks.secrets import config_with_keys, revealed
+from rolleval.tasks.secrets import config_with_keys, read_secret
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +69,10 @@ def _flow(name: str, form: type[FormT], body: Callable[[Watch, FormT, Runner], A
         runner = Runner()
 
         def with_the_form(watch: Watch) -> Any:
-            return body(watch, forms.filled(form, fields, watch), runner)
+            return body(watch, forms.validate_form(form, fields, watch), runner)
 
         titles = {option: field.title or option for option, field in form.model_fields.items()}
-        with for_a_form(titles), copying_the_log():
+        with advising_on_form(titles), copy_log_to_prefect():
             # Prefect's engine has handlers of its own, and what they raise cancels the work.
             ending = runner.supervise(partial(_guarded, with_the_form, runner.stop), catches_signals=False)
         leave_out_closing_traceback()
@@ -96,7 +96,7 @@ def _guarded(body: Callable[[Watch], Any], stop: Stop) -> Any:
         if stop.is_paused:
             return None
         _note_crashes(watch, states)
-        with watching_for_cancellation(stop):
+        with watch_for_cancellation(stop):
             return body(watch)
     except Exception as error:
         message = str(error) if isinstance(error, RollevalError) else repr(error)
@@ -132,12 +132,12 @@ def _evaluate(watch: Watch, form: forms.EvaluateForm, runner: Runner) -> Any:
     if manifest:
         if not is_same_url(manifest.config["api_url"] or "", config.api_url or ""):
             raise InputError(f"the watch file has another endpoint than run {manifest.run_id} had. Start a new run.")
-        run = joined(store, manifest, config)
+        run = join_run(store, manifest, config)
         check_resumable(run)
     else:
         draft = draft_run(config, pinned=rows_for(config, watch), checkpoint=model.training_step)
         form_config.check_size(draft, draft.models, is_confirmed=form.without_cap)
-        run = joined(store, runs.claim(store, claim, 0, draft.manifest), config)
+        run = join_run(store, runs.claim(store, claim, 0, draft.manifest), config)
     record_run(run)
     return _run_attempt("evaluate", run, run.models, runner)
 
@@ -155,7 +155,7 @@ def _rescore(watch: Watch, form: forms.RescoreForm, runner: Runner) -> Any:
     stored = replace(_run_named(form.run, watch), sends_stored_headers=False)
     changes, api_key = form_config.judge_for(form, watch, stored.scoring_config.judge)
     run = run_to_rescore(
-        stored, changes | {"header": [], "judge_api_key": None if api_key is None else revealed(api_key)}
+        stored, changes | {"header": [], "judge_api_key": None if api_key is None else read_secret(api_key)}
     )
     judges = [run.judge] if run.judge else []
     if form.judge != forms.AS_BEFORE:

@@ -7,10 +7,10 @@ from contextvars import ContextVar
 from prefect import flow
 
 from rolleval.errors import RollevalError
-from rolleval.flows.endings import Ending, ending_of, recorded, run_flow
+from rolleval.flows.endings import Ending, ending_of, record_outcome, run_flow
 from rolleval.flows.prefect_api import has_ui
-from rolleval.flows.run_page import show_card, watching_for_cancellation
-from rolleval.pipeline.prepare import check_models, joined
+from rolleval.flows.run_page import show_card, watch_for_cancellation
+from rolleval.pipeline.prepare import check_models, join_run
 from rolleval.pipeline.runner import Runner
 from rolleval.report.rankings import pick_blocks
 from rolleval.results import PickResult
@@ -18,7 +18,7 @@ from rolleval.runs.run import Run
 from rolleval.service.pick.contest import Contest
 from rolleval.service.pick.contestant import Contestant
 from rolleval.service.pick.entries import PickEntry
-from rolleval.service.roll_plan import claimed
+from rolleval.service.roll_plan import claim_run
 from rolleval.store.manifest import digest_of
 from rolleval.tasks.base import pipeline_task
 from rolleval.tasks.secrets import config_with_keys
@@ -39,7 +39,7 @@ def _ask_as_a_task(contestant: Contestant, rows: int) -> None:
 def pick_as_flow(runner: Runner, name: str, entries: Sequence[PickEntry], max_cost: float | None) -> PickResult:
     def work() -> PickResult:
         with ExitStack() as stack:
-            stack.enter_context(watching_for_cancellation(runner.stop))
+            stack.enter_context(watch_for_cancellation(runner.stop))
             runs = _runs_of(entries)
             # Another pick of these models would count the same spending against a cap of its own.
             stack.enter_context(runner.exclusively(entries[0].draft.store, f"pick-{digest_of(name)}"))
@@ -55,7 +55,7 @@ def pick_as_flow(runner: Runner, name: str, entries: Sequence[PickEntry], max_co
 
     @flow(name="pick", flow_run_name=f"pick {name}", persist_result=False)
     def pick() -> Ending[PickResult]:
-        return recorded(work, ending)
+        return record_outcome(work, ending)
 
     return run_flow(pick)
 
@@ -65,7 +65,7 @@ def _runs_of(entries: Sequence[PickEntry]) -> dict[str, Run]:
     configs = [config_with_keys(model) for model, _ in entries]
     runs = {}
     for (model, draft), config in zip(entries, configs, strict=True):
-        run = joined(draft.store, claimed(draft.store, draft.manifest), config)
+        run = join_run(draft.store, claim_run(draft.store, draft.manifest), config)
         check_models(run, run.models)
         runs[model.name] = run
     return runs

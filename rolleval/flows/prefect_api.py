@@ -26,7 +26,7 @@ from rolleval.errors import InputError, RollevalError
 from rolleval.flows.prefect_internals import TEMPORARY_SERVER_VARIABLES, quiet_console, send_pending_events
 from rolleval.processes.children import HOST, ChildServer, environment_without_keys
 from rolleval.processes.logins import live_login, login_file, new_login
-from rolleval.processes.relay import relayed
+from rolleval.processes.relay import start_relay
 from rolleval.processes.runtime import cache_path, changed_environment
 from rolleval.text import excerpt
 
@@ -201,7 +201,7 @@ def logged_in(server: OwnServer) -> Iterator[None]:
     )
 
     settings: dict[Any, Any] = {
-        PREFECT_API_URL: relayed(server.api_url, server.login),
+        PREFECT_API_URL: start_relay(server.api_url, server.login),
         PREFECT_API_AUTH_STRING: server.login,
         # Prefect would derive its links from the relay's address, which ends with this process.
         PREFECT_UI_URL: _by_address(get_current_settings().ui_url or server.api_url.removesuffix("/api")),
@@ -240,7 +240,7 @@ def _check_reachable(url: str, advice: str) -> None:
 
 
 @contextmanager
-def announced(api_url: str) -> Iterator[None]:
+def announce_api(api_url: str) -> Iterator[None]:
     """Write the API address of `rolleval serve` to a file, where other commands on this machine find it.
 
     The lock keeps a second service from replacing the address. Whether it still counts, the login's file tells.
@@ -265,7 +265,7 @@ def announced_server() -> OwnServer | None:
     """Return the server of a running `rolleval serve`, if it is this user's and answers."""
     with suppress(OSError, UnicodeError):
         server = own_server_at(_address_file().read_text().strip())
-        if server and lets_us_in(server):
+        if server and accepts_our_login(server):
             return server
     return None
 
@@ -284,8 +284,8 @@ def _by_address(url: str) -> str:
     return url.replace("//localhost:", f"//{HOST}:", 1)
 
 
-def lets_us_in(server: OwnServer) -> bool:
-    parts = urlsplit(relayed(server.api_url, server.login))
+def accepts_our_login(server: OwnServer) -> bool:
+    parts = urlsplit(start_relay(server.api_url, server.login))
     headers = {"Authorization": f"Basic {base64.b64encode(server.login.encode()).decode()}"}
     with suppress(OSError, HTTPException), closing(HTTPConnection(parts.netloc, timeout=5)) as connection:
         connection.request("GET", f"{parts.path}/admin/version", headers=headers)

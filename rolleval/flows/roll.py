@@ -12,14 +12,14 @@ from prefect.exceptions import Pause
 from rolleval.advice import StoppedError, failure_in_a_roll, reason_of
 from rolleval.control import Stop
 from rolleval.errors import RollevalError, StoreError
-from rolleval.flows.endings import Ending, ending_of, recorded, run_flow
+from rolleval.flows.endings import Ending, ending_of, record_outcome, run_flow
 from rolleval.flows.evaluate import run_as_flow
 from rolleval.flows.links import viewer_address
 from rolleval.flows.prefect_api import has_ui
-from rolleval.flows.run_page import page_link, show_card, watching_for_cancellation
+from rolleval.flows.run_page import page_link, show_card, watch_for_cancellation
 from rolleval.flows.snapshot import build_as_flow
 from rolleval.models.local.server import keeping_servers
-from rolleval.pipeline.prepare import check_models, joined, record_run
+from rolleval.pipeline.prepare import check_models, join_run, record_run
 from rolleval.report.rankings import leaderboard_blocks, roll_blocks
 from rolleval.report.step_logs import log_by_step
 from rolleval.report.tables import Heading
@@ -29,7 +29,7 @@ from rolleval.service.leaderboard import save_pages
 from rolleval.service.months import Month
 from rolleval.service.notifications import notifications_of
 from rolleval.service.roll import Roll
-from rolleval.service.roll_plan import ModelJob, claimed
+from rolleval.service.roll_plan import ModelJob, claim_run
 from rolleval.snapshots.generator.building import Build
 from rolleval.snapshots.harvest.harvesting import FILE_NAME, harvest, work_folder
 from rolleval.store.files import Store, open_store
@@ -74,7 +74,7 @@ def roll_as_flow(roll: Roll) -> RollResult:
 
     @flow(name="roll", flow_run_name=f"roll {roll.watch.name}", persist_result=False)
     def roll_flow() -> Ending[RollResult]:
-        return recorded(partial(run_roll, roll), partial(ending, roll))
+        return record_outcome(partial(run_roll, roll), partial(ending, roll))
 
     return run_flow(roll_flow)
 
@@ -84,7 +84,7 @@ def run_roll(roll: Roll) -> RollResult:
     link = page_link() if has_ui() else None
     notifications: list[Notice] = []
     try:
-        with watching_for_cancellation(roll.stop):
+        with watch_for_cancellation(roll.stop):
             for month in roll.months:
                 _build_month(roll, month)
             pin_rows()
@@ -151,8 +151,8 @@ def _run_job(roll: Roll, job: ModelJob, *, has_gpus: bool) -> None:
     try:
         config = config_with_keys(job.model)
         store = open_store(job.model.config.store)
-        job.manifest = claimed(store, job.manifest)
-        run = joined(store, job.manifest, config)
+        job.manifest = claim_run(store, job.manifest)
+        run = join_run(store, job.manifest, config)
         is_free = all(model.is_local and not model.price for model in run.models)
         check_models(run, run.models, is_capped=runner.budget.is_capped and not is_free)
         record_run(run)

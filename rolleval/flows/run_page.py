@@ -14,7 +14,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, TaskRunFilter
 from prefect.runtime import flow_run
 
-from rolleval.advice import explained, how_to_go_on, note_on_flags, reason_of
+from rolleval.advice import how_to_go_on, note_on_flags, reason_of, with_remedy
 from rolleval.control import PHASES, Progress, Stop
 from rolleval.flows.links import ui_link, viewer_address
 from rolleval.flows.prefect_api import has_ui
@@ -41,7 +41,7 @@ def page_link() -> str | None:
 
 
 @contextmanager
-def watching_for_cancellation(stop: Stop, tick: Callable[[], None] = lambda: None) -> Iterator[None]:
+def watch_for_cancellation(stop: Stop, tick: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Poll the flow run's state, calling `tick` each time, and cancel `stop` once it is cancelled or paused.
 
     A worker signals only its own flow runs: not a subflow, one started from a terminal, or one that outlived it.
@@ -71,7 +71,7 @@ def watching_for_cancellation(stop: Stop, tick: Callable[[], None] = lambda: Non
 
 
 @contextmanager
-def copying_the_log() -> Iterator[None]:
+def copy_log_to_prefect() -> Iterator[None]:
     """Copy rolleval's log into the flow run's, since no terminal shows it."""
     run_log = get_run_logger()
     package_log = logging.getLogger("rolleval")
@@ -195,7 +195,7 @@ class RunPage:
         links["State and progress"] = run_link(result.run_id)
         notice = ""
         if not is_complete:
-            notice = f"The run is incomplete. {explained(reason_of(result))} {how_to_go_on(result)}"
+            notice = f"The run is incomplete. {with_remedy(reason_of(result))} {how_to_go_on(result)}"
         blocks = list(result_blocks(result, with_paths=not self._viewer))
         if result.warnings:
             blocks += _explain_flags()

@@ -21,9 +21,9 @@ from rolleval.errors import InputError, RollevalError
 from rolleval.flows.prefect_api import (
     LOGIN_FILE_VARIABLE,
     OwnServer,
-    announced,
+    accepts_our_login,
+    announce_api,
     configured_api,
-    lets_us_in,
     logged_in,
     server_command,
 )
@@ -91,12 +91,12 @@ def _started_server(host: str, port: int, stated: Login | None) -> Iterator[Serv
         process = stack.enter_context(ChildServer(port))
         process.start(server_command(host, port), _server_environment(origin, login.text, login_file))
         deadline = time.monotonic() + _STARTUP_SECONDS
-        while not lets_us_in(own):
+        while not accepts_our_login(own):
             if process.has_exited or time.monotonic() > deadline:
                 raise RollevalError(f"the Prefect server did not start. {process.why_it_exited()}")
             time.sleep(0.2)
         stack.enter_context(logged_in(own))
-        stack.enter_context(announced(own.api_url))
+        stack.enter_context(announce_api(own.api_url))
         yield Server(process, login, None if stated else entry_link(origin, login.text))
 
 

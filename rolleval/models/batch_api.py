@@ -18,7 +18,7 @@ from rolleval.models.access import NO_KEY, Credentials, KeyCommandError
 from rolleval.models.batch_format import outcome_of, route_of
 from rolleval.models.client import API_TIMEOUT_SECONDS
 from rolleval.models.model import Model
-from rolleval.models.responses import Cause, Completion, Fault, interpret, parsed
+from rolleval.models.responses import Cause, Completion, Fault, interpret, parse_body
 from rolleval.models.retries import SECONDS_A_RETRY
 from rolleval.text import excerpt
 
@@ -201,4 +201,4 @@ class BatchApi:
 
 def _results_in(file: IO[bytes]) -> Iterator[dict[str, Any]]:
     file.seek(0)
-    return (line for line in map(parsed, file) if isinstance(line, dict) and isinstance(line.get("custom_id"), str))
+    return (line for line in map(parse_body, file) if isinstance(line, dict) and isinstance(line.get("custom_id"), str))

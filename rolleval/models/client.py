@@ -19,7 +19,7 @@ from rolleval.models.aiohttp_internals import CutError, OversizedError, Transpor
 from rolleval.models.dialect import Dialect
 from rolleval.models.model import Model, Prompt, as_one_text
 from rolleval.models.rates import Allowances, allowances_in
-from rolleval.models.responses import Cause, Completion, Fault, in_light_of, interpret, parsed
+from rolleval.models.responses import Cause, Completion, Fault, interpret, parse_body, reinterpret_without_quotes
 from rolleval.text import excerpt
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ class ChatClient:
             settings = self.dialect.settings_for(prompt, paced_limit)
             outcome, sent, allowances = await self._send(prompt, settings)
             if isinstance(outcome, Fault) or outcome.error:
-                outcome = in_light_of(as_one_text(prompt.messages), outcome)
+                outcome = reinterpret_without_quotes(as_one_text(prompt.messages), outcome)
             exchange = Exchange(self._credentials.without_secrets(outcome), sent, allowances)
             if isinstance(outcome, Completion):
                 self.dialect.on_reply(prompt.key, settings)
@@ -151,7 +151,7 @@ class ChatClient:
             return _connection_fault(error), Allowances()
         status, headers, content = response
         if read and status == 200 and isinstance(content, bytes):
-            found = read(parsed(content))
+            found = read(parse_body(content))
             if found:
                 return found, allowances_in(headers)
         hide = self._credentials.hidden

@@ -17,7 +17,7 @@ _TEMPERATURE = re.compile("temperature", re.I)
 _STREAM_OPTIONS = re.compile("stream_options|include_usage")
 
 
-class Demands(NamedTuple):
+class PromptNeeds(NamedTuple):
     """The fields of a `Prompt` on which its settings depend, for when its messages are no longer at hand."""
 
     size: int
@@ -75,7 +75,7 @@ class Dialect:
         self._doubtful_passes: Counter[_Adaptation] = Counter()
         self._has_taken_temperature = False
 
-    def limit_for(self, prompt: Prompt | Demands) -> int | None:
+    def limit_for(self, prompt: Prompt | PromptNeeds) -> int | None:
         """Return the `max_tokens` to send, or None to leave it out.
 
         Given no limit, a chat route allows what is left of its context: an exact clamp that needs no tokenizer.
@@ -90,11 +90,11 @@ class Dialect:
         limit = self.limit_for(prompt)
         return limit is not None and (prompt.cut_at == BY_CONTEXT or limit > prompt.cut_at)
 
-    def settings_for(self, prompt: Prompt | Demands, paced_limit: int | None = None) -> dict[str, Any]:
+    def settings_for(self, prompt: Prompt | PromptNeeds, paced_limit: int | None = None) -> dict[str, Any]:
         return self._settings(prompt, self._adaptation_for(prompt), paced_limit)
 
     def adapt(
-        self, refusal: str, sent: dict[str, Any], prompt: Prompt | Demands, paced_limit: int | None = None
+        self, refusal: str, sent: dict[str, Any], prompt: Prompt | PromptNeeds, paced_limit: int | None = None
     ) -> bool:
         """Try what a refusal suggests. Return True if the prompt would now go with other settings than were `sent`.
 
@@ -129,11 +129,11 @@ class Dialect:
                 return
         self._proven = self._proven.joined(adaptation)
 
-    def _adaptation_for(self, prompt: Prompt | Demands) -> _Adaptation:
+    def _adaptation_for(self, prompt: Prompt | PromptNeeds) -> _Adaptation:
         trial = self._trials.get(prompt.key)
         return self._proven.joined(trial.adaptation) if trial else self._proven
 
-    def _limit(self, prompt: Prompt | Demands, adaptation: _Adaptation) -> int | None:
+    def _limit(self, prompt: Prompt | PromptNeeds, adaptation: _Adaptation) -> int | None:
         limit = int(min(prompt.max_tokens or self._requested.max_tokens, adaptation.most_reply_tokens))
         if prompt.size < adaptation.crowded_from or self._requested.method != "generate":
             return limit
@@ -144,7 +144,9 @@ class Dialect:
         context = adaptation.context_tokens
         return min(limit, max(context - prompt.size // _BYTES_A_TOKEN, context // 8, 1))
 
-    def _settings(self, prompt: Prompt | Demands, adaptation: _Adaptation, paced_limit: int | None) -> dict[str, Any]:
+    def _settings(
+        self, prompt: Prompt | PromptNeeds, adaptation: _Adaptation, paced_limit: int | None
+    ) -> dict[str, Any]:
         sent = self._requested.extra_fields()
         if not adaptation.drops_temperature:
             sent["temperature"] = self._requested.temperature
@@ -160,7 +162,7 @@ class Dialect:
                 sent.setdefault("stream_options", {"include_usage": True})
         return sent
 
-    def _suggestions(self, refusal: str, sent: dict[str, Any], prompt: Prompt | Demands) -> Iterator[_Trial]:
+    def _suggestions(self, refusal: str, sent: dict[str, Any], prompt: Prompt | PromptNeeds) -> Iterator[_Trial]:
         """Yield what a refusal suggests. The temperature comes last, since dropping it changes the replies most."""
         text = as_one_text(prompt.messages) if isinstance(prompt, Prompt) else ""
         sent_limit = reply_limit_in(sent)
@@ -180,7 +182,7 @@ class Dialect:
             if not (may_be_quoted and self._has_taken_temperature):
                 yield _Trial(_Adaptation(drops_temperature=True), may_be_quoted)
 
-    def _fitting_the_length(self, refusal: str, sent_limit: float, prompt: Prompt | Demands) -> _Adaptation:
+    def _fitting_the_length(self, refusal: str, sent_limit: float, prompt: Prompt | PromptNeeds) -> _Adaptation:
         context = _number(providers.CONTEXT_TOKENS, refusal)
         if context:
             adaptation = _Adaptation(context_tokens=context)

@@ -42,7 +42,7 @@ def compare(then: Fingerprint, now: Fingerprint) -> Finding:
         if now.listing.get(field, earlier) != earlier:
             later = excerpt(now.listing[field], 200)
             return Finding("changed", f"/models gave its {field} as {excerpt(earlier, 200)}, and now gives {later}")
-    renamed = renaming(then.served_names, now.served_names)
+    renamed = find_name_change(then.served_names, now.served_names)
     if renamed:
         return renamed
     by_replies = _by_logprobs(pairs) if _have_logprobs(pairs) else _by_text(pairs)
@@ -53,14 +53,14 @@ def compare(then: Fingerprint, now: Fingerprint) -> Finding:
     return by_replies
 
 
-def renaming(then: list[str], now: list[str]) -> Finding | None:
+def find_name_change(then: list[str], now: list[str]) -> Finding | None:
     """Find a change in the name that responses carry. A gateway may spread requests over several names."""
     if not then or not now or set(then) & set(now):
         return None
     return Finding("changed", f"it answered as {excerpt(then[0], 200)}, and now answers as {excerpt(now[0], 200)}")
 
 
-def completed(then: Fingerprint, now: Fingerprint) -> Fingerprint:
+def fill_missing_replies(then: Fingerprint, now: Fingerprint) -> Fingerprint:
     """Fill in the replies that faults have kept out of a fingerprint, from a later one of the same model."""
     replies = dict(then.replies)
     for probe, later in now.replies.items():

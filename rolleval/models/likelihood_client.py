@@ -16,7 +16,7 @@ from rolleval.models.letter_mass import THINKING_SWITCHES, LetterMass
 from rolleval.models.model import Model, Prompt, as_one_text
 from rolleval.models.nan_outputs import NAN_OUTPUTS, REPORTS_NAN
 from rolleval.models.rates import Allowances
-from rolleval.models.responses import Cause, Completion, Fault, completion_in, first_choice, in_light_of
+from rolleval.models.responses import Cause, Completion, Fault, completion_in, first_choice, reinterpret_without_quotes
 from rolleval.models.token_lists import ListRequest, has_flat_layout, list_requests, next_tokens
 from rolleval.models.tokenizer import Tokenized, Tokenizer, Window, tokens_in_response
 from rolleval.store.letter_answers import are_logprobs, stored_tokens
@@ -163,7 +163,7 @@ class LettersClient(_LikelihoodClient):
         refusals = []
         for request in self._list_requests:
             exchange = await self._post_prompt(prompt, settings | request.fields(), partial(self._read_list, request))
-            outcome = in_light_of(as_one_text(prompt.messages), exchange.outcome)
+            outcome = reinterpret_without_quotes(as_one_text(prompt.messages), exchange.outcome)
             if isinstance(outcome, Completion) and outcome.logprobs:
                 self._list_requests = [request]
             if not (isinstance(outcome, Fault) and _refuses_logprobs(outcome)):

@@ -19,7 +19,7 @@ from rolleval.models.client import ChatClient, certificates_for, proxy_for
 from rolleval.models.fingerprints import differing_probes
 from rolleval.models.model import Model
 from rolleval.models.prices import Bill, CostCap, list_entry_of
-from rolleval.models.responses import Cause, Completion, Fault, completion_in, field_of, first_choice, parsed
+from rolleval.models.responses import Cause, Completion, Fault, completion_in, field_of, first_choice, parse_body
 from rolleval.models.retries import AnswerMaker
 from rolleval.processes.runtime import on_a_thread
 from rolleval.store.answers import Answer
@@ -247,7 +247,7 @@ async def _listing(model: Model, credentials: Credentials) -> dict[str, str]:
         ):
             while not response.content.at_eof() and len(content) < _MOST_LISTING_BYTES:
                 content += await response.content.readany()
-    entries = field_of(parsed(content), "data")
+    entries = field_of(parse_body(content), "data")
     for entry in entries if isinstance(entries, list) else []:
         if field_of(entry, "id") == model.name:
             facts = {name: entry.get(name) for name in _LISTED_FIELDS}

@@ -79,7 +79,7 @@ class Fault:
 
     @property
     def own_words(self) -> str:
-        """The message without what it quotes from the prompt, once `in_light_of` has removed that."""
+        """The message without what it quotes from the prompt, once `reinterpret_without_quotes` has removed that."""
         return self.response.message if self.response else self.message
 
     @property
@@ -119,7 +119,7 @@ def interpret(
     status: int, headers: Mapping[str, str], body: bytes, hide: Callable[[str], str] = str
 ) -> Completion | Fault:
     """`hide` removes secrets from a message before it is shortened, which could leave a piece of one behind."""
-    document = parsed(body)
+    document = parse_body(body)
     return interpret_document(status, document, headers, hide, page=body if document is None else None)
 
 
@@ -147,7 +147,7 @@ def interpret_document(
     return Fault(_cause(response), message, wait, status=status, response=response)
 
 
-def in_light_of(prompt: str, outcome: Completion | Fault) -> Completion | Fault:
+def reinterpret_without_quotes(prompt: str, outcome: Completion | Fault) -> Completion | Fault:
     """Interpret an error again without the words that it quotes from its prompt, which prove nothing."""
     if isinstance(outcome, Completion):
         if not outcome.error:
@@ -216,7 +216,7 @@ def _cause(response: ErrorResponse) -> Cause:
     return Cause.TOO_LONG if status == 413 or providers.TOO_LONG.search(message) else Cause.REQUEST
 
 
-def parsed(body: bytes) -> Any:
+def parse_body(body: bytes) -> Any:
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError:
@@ -366,7 +366,7 @@ def _providers_words(error: Any, details: str, hide: Callable[[str], str]) -> st
     # OpenRouter passes the provider's own error on as text.
     raw = _text(field_of(field_of(error, "metadata"), "raw"))
     if raw:
-        inner = _error_in(parsed(raw.encode()))
+        inner = _error_in(parse_body(raw.encode()))
         words += f": {_text(inner) or _text(field_of(inner, 'message')) or raw}"
     labels = (_text(field_of(error, name)) for name in ("code", "type", "param"))
     codes = ", ".join(dict.fromkeys(label for label in labels if label))

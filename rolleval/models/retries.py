@@ -104,7 +104,7 @@ class RetryPolicy:
         tries.first_account_fault = tries.first_account_fault or number
         self._breaker.on_account_fault(outcome, tries.prompt, number, is_first=tries.account_faults == 1)
         if tries.account_faults > _RETRIES_AFTER_ACCOUNT_FAULT and not self._breaker.blames_account:
-            return as_the_rows_own(outcome) or outcome
+            return as_row_refusal(outcome) or outcome
         return outcome
 
     def after(self, tries: Tries, number: int, outcome: Completion | Fault, now: float) -> float | None:
@@ -158,7 +158,7 @@ class RetryPolicy:
         return max(fault.retry_after or 0, _backoff(tries.count if is_throttled else tries.failures))
 
 
-def as_the_rows_own(fault: Fault) -> Fault | None:
+def as_row_refusal(fault: Fault) -> Fault | None:
     """Return a fault of the account as a refusal of its row, or None if its status alone speaks against that."""
     status = fault.response.status if fault.response else fault.status or 0
     if 400 <= status < 500 and status not in _ACCOUNT_STATUSES:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rolleval.models.responses import Cause, Completion, Fault, field_of, interpret_document, parsed, text_parts
+from rolleval.models.responses import Cause, Completion, Fault, field_of, interpret_document, parse_body, text_parts
 
 _KEPT_FIELDS = ("model", "system_fingerprint", "service_tier", "usage", "error")
 
@@ -30,7 +30,7 @@ class StreamedReply:
             if name == b"data" and data.strip() == b"[DONE]":
                 self._is_done = True
             elif name in (b"data", b"error") and data.strip():
-                self._add(parsed(data) if name == b"data" else {"error": parsed(data)})
+                self._add(parse_body(data) if name == b"data" else {"error": parse_body(data)})
 
     def outcome(self, hide: Callable[[str], str]) -> Completion | Fault:
         self.feed(b"\n")

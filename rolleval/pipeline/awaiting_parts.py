@@ -8,7 +8,7 @@ from typing import Any
 
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
-from rolleval.pipeline.prepare import check_definitions, check_models, draft_run, joined, latest_shared_run
+from rolleval.pipeline.prepare import check_definitions, check_models, draft_run, join_run, latest_shared_run
 from rolleval.runs.run import Run, open_run
 from rolleval.store import heartbeats, runs
 from rolleval.store.files import open_store
@@ -49,7 +49,7 @@ def _wait_for_first_part(config: RunConfig, deadline: float) -> Run:
     manifest = latest_shared_run(draft, config)[1]
     if not manifest:
         raise InputError(f"no part with this config has started in {store.uri}")
-    return joined(store, manifest, config)
+    return join_run(store, manifest, config)
 
 
 def _all_parts_are_done(run: Run) -> bool:

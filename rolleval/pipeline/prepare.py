@@ -185,7 +185,7 @@ def record_run(run: Run) -> None:
         runs.save_manifest(run.store, run.manifest)
 
 
-def joined(store: Store, manifest: Manifest, config: RunConfig) -> Run:
+def join_run(store: Store, manifest: Manifest, config: RunConfig) -> Run:
     """Open a run that another process began with an equivalent config. The API keys and the name are this config's.
 
     The run keeps its first judge, since this config's API key was not meant for a judge that a rescoring brought in.
@@ -370,7 +370,7 @@ def shared_run(draft: Run, asked_for: RunConfig, *, rejoins_complete: bool = Fal
     is_current = begun and begun.epoch >= current_epoch(store, begun.model.folder)
     if not (begun and is_current and (rejoins_complete or not runs.read_result(store, begun).complete)):
         begun = runs.claim(store, command_digest(draft.manifest, asked_for), count, draft.manifest)
-    run = joined(store, begun, asked_for)
+    run = join_run(store, begun, asked_for)
     check_resumable(run)
     return run
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from rolleval.control import Control
 from rolleval.errors import InputError, StoreError
 from rolleval.models.thinking_only import refusal_of_stored_thinking
-from rolleval.pipeline.answering.lost_answers import lost
+from rolleval.pipeline.answering.lost_answers import lost_usage
 from rolleval.pipeline.answering.model_check import check_warnings, model_check_of
 from rolleval.pipeline.answering.plan import Plan
 from rolleval.pipeline.answering.spending import bill_and_compact
@@ -31,7 +31,7 @@ def unscored_result(run: Run, control: Control, stopped: str | None = None) -> R
     # The store may be the very reason why there are no scores.
     if not stopped:
         with suppress(StoreError):
-            losses = lost(run, run.models, run.config.part)
+            losses = lost_usage(run, run.models, run.config.part)
     return runs.unscored_result(run.store, run.manifest).model_copy(
         update={
             "stopped": stopped or control.stop.reason,

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from rolleval.advice import StoppedError, reason_of
 from rolleval.budget import Budget
-from rolleval.control import GRACE_SECONDS, Control, Progress, Stop, combined
+from rolleval.control import GRACE_SECONDS, Control, Progress, Stop, combine_progress
 from rolleval.errors import InputError, RollevalError, StoreError
 from rolleval.models.model import Model
 from rolleval.pipeline.attempt import Attempt, Purpose
@@ -179,7 +179,7 @@ class Runner:
 
     def _progress_now(self) -> Progress:
         every = [attempt.control.progress for attempt in list(self._open)]
-        return combined(every) if every else self._progress
+        return combine_progress(every) if every else self._progress
 
     def _tick(self) -> None:
         progress = self._progress_now()

@@ -23,7 +23,7 @@ class _Relay(ThreadingTCPServer):
 
 
 @cache
-def relayed(url: str, login: str) -> str:
+def start_relay(url: str, login: str) -> str:
     """Return a URL that leads to `url` as long as this user's server with this login is there.
 
     The relay keeps its own port until this process ends, since a client's background threads may call at any time.

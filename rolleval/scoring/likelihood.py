@@ -20,13 +20,13 @@ class Likelihoods(NamedTuple):
     choice: str | None
 
 
-def of_letters(row: Row, tokens: Mapping[str, float]) -> Likelihoods:
+def letter_likelihoods(row: Row, tokens: Mapping[str, float]) -> Likelihoods:
     logprobs = letter_logprobs(row.letters, tokens)
     scores = {letter: -inf if logprob is None else logprob for letter, logprob in logprobs.items()}
     return _likelihoods(row, logprobs, scores, {"letter_mass": mass_of(logprobs)})
 
 
-def of_texts(row: Row, texts: OptionTexts, sums: Sequence[float]) -> Likelihoods:
+def text_likelihoods(row: Row, texts: OptionTexts, sums: Sequence[float]) -> Likelihoods:
     """Score the options' texts. `sums` has each distinct one's log-probability, and then any without the context."""
     distinct = texts.distinct
     logprobs = dict(zip(distinct, sums, strict=False))

@@ -13,7 +13,7 @@ import orjson
 from rolleval.datasets.benchmark import Benchmark, Row
 from rolleval.datasets.wording import option_texts
 from rolleval.results import Method
-from rolleval.scoring.likelihood import Likelihoods, of_letters, of_texts
+from rolleval.scoring.likelihood import Likelihoods, letter_likelihoods, text_likelihoods
 from rolleval.scoring.reply_reader import read_answer
 from rolleval.scoring.thinking import reply_proper, without_thinking
 from rolleval.store.answers import Answer
@@ -127,7 +127,11 @@ def _score_likelihoods(
     if answer and answer.outcome == "reply":
         stored = orjson.loads(answer.logprobs or "{}")
         texts = option_texts(benchmark, subset, protocol, row) if "texts" in stored else None
-        found = of_texts(row, texts, stored["texts"]) if texts else of_letters(row, stored.get("tokens", {}))
+        found = (
+            text_likelihoods(row, texts, stored["texts"])
+            if texts
+            else letter_likelihoods(row, stored.get("tokens", {}))
+        )
         status = "answered" if found.choice else "unparsed"
     choice = found.choice if found else None
     continuous = dict(found.continuous) if found else {}

@@ -169,7 +169,7 @@ def defaults_of(form: type[Options], watch: Watch) -> dict[str, Any]:
     return defaults
 
 
-def filled(form: type[FormT], values: Mapping[str, Any], watch: Watch) -> FormT:
+def validate_form(form: type[FormT], values: Mapping[str, Any], watch: Watch) -> FormT:
     """Check a form's values again on the worker, against the watch file as it is now."""
     titles = titles_of(form)
     given = {name: value for name, value in values.items() if value not in (None, "", [])}

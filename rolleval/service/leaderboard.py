@@ -17,7 +17,7 @@ from rolleval.store.manifest import Manifest
 log = logging.getLogger(__name__)
 
 
-def updated(watch: Watch, earlier: Leaderboard | None, plan: RollPlan) -> Leaderboard | None:
+def update_leaderboard(watch: Watch, earlier: Leaderboard | None, plan: RollPlan) -> Leaderboard | None:
     """Return the leaderboard with the plan's results, or the very object `earlier` if nothing has changed."""
     known = {entry.name: entry for entry in earlier.entries} if earlier else {}
     for job in plan.jobs:

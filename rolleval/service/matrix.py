@@ -19,7 +19,7 @@ _SETTINGS = {*RunConfig.model_fields, *ModelFields.model_fields}
 _NOT_IN_A_NAME = re.compile("key|header|url|command")
 
 
-def expanded(table: Mapping[str, Any], shared: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
+def expand_matrix(table: Mapping[str, Any], shared: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
     base = {name: value for name, value in table.items() if name != "matrix"}
     if "matrix" not in table:
         return [base]

@@ -11,7 +11,7 @@ from rolleval.config import RunConfig
 from rolleval.errors import InputError
 from rolleval.pipeline.answering.model_check import ModelChangedError, ModelChecker
 from rolleval.pipeline.dry_run import preview
-from rolleval.pipeline.prepare import joined
+from rolleval.pipeline.prepare import join_run
 from rolleval.pipeline.runner import Runner, give_way
 from rolleval.results import ModelRoll, Notice, Previews, RollResult
 from rolleval.service import leaderboard
@@ -70,7 +70,7 @@ class Roll:
         """The leaderboard as it would be now. Its curves take long to work out, so it is kept until a job changes."""
         state = [(job.result, job.failure) for job in self.plan.jobs]
         if not self._board or self._board[0] != state:
-            self._board = (state, leaderboard.updated(self.watch, self.earlier, self.plan))
+            self._board = (state, leaderboard.update_leaderboard(self.watch, self.earlier, self.plan))
         return self._board[1]
 
     @property
@@ -106,7 +106,7 @@ class Roll:
     def _check(self, job: ModelJob, config: RunConfig) -> None:
         """Probe a model under the roll's stop and cap. Its run is complete, so the cost goes on the roll's result."""
         assert job.manifest
-        run = joined(open_store(job.model.config.store), job.manifest, config)
+        run = join_run(open_store(job.model.config.store), job.manifest, config)
         with self.runner.attempt(run, is_recorded=False) as attempt:
             checker = ModelChecker(run, run.model, attempt.control, is_recorded=False)
             try:
@@ -120,7 +120,7 @@ class Roll:
     def previews(self) -> Previews:
         jobs = [job for job in self.plan.jobs if not job.failure]
         runs = {
-            job.model.name: joined(open_store(job.model.config.store), job.manifest, job.model.config)
+            job.model.name: join_run(open_store(job.model.config.store), job.manifest, job.model.config)
             for job in jobs
             if job.manifest
         }

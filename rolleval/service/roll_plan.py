@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from rolleval.config import DataConfig, RunConfig
 from rolleval.datasets.pinning import PinnedBenchmark
 from rolleval.datasets.sources import no_such_subset
-from rolleval.datasets.watching import SourceCheck, look_at_sources
+from rolleval.datasets.watching import SourceCheck, check_sources
 from rolleval.errors import InputError, RollevalError
 from rolleval.models.local.checkpoints import list_checkpoints
 from rolleval.pipeline.prepare import draft_run
@@ -95,7 +95,7 @@ def rows_for(config: RunConfig, watch: Watch) -> list[PinnedBenchmark]:
     return sighting.benchmarks
 
 
-def claimed(store: Store, draft: Manifest) -> Manifest:
+def claim_run(store: Store, draft: Manifest) -> Manifest:
     """Return the one run of these rows and settings, which is `draft` unless another process claimed one first."""
     return _claim_of(store, draft) or runs.claim(store, run_digest(draft), 0, draft)
 
@@ -126,7 +126,7 @@ def with_checkpoints(models: Sequence[WatchedModel], settle_seconds: float) -> t
 
 def _current_rows(store: Store, config: RunConfig, watch: Watch) -> SourceCheck:
     snapshot_folder = watch.fields.snapshot.rows if watch.fields.snapshot else None
-    return look_at_sources(store, config, watch.fields.settle.total_seconds(), snapshot_folder)
+    return check_sources(store, config, watch.fields.settle.total_seconds(), snapshot_folder)
 
 
 def _find_run(store: Store, job: ModelJob, pinned: list[PinnedBenchmark], entry: Entry | None) -> None:

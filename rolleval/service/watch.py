@@ -12,13 +12,13 @@ from typing import Any
 
 from rolleval.config import RunConfig, ServerOptions, default_store, is_run_name, validated
 from rolleval.datasets.catalog import HOME_BUILT
-from rolleval.datasets.documents import beside, read_document, with_paths_beside
+from rolleval.datasets.documents import read_document, resolve_beside, with_paths_beside
 from rolleval.datasets.sources import chosen_benchmarks
 from rolleval.errors import InputError, did_you_mean
 from rolleval.models.local.checkpoints import Checkpoint, TrainingStep, check_pattern_options, is_pattern
 from rolleval.runs.run import without_secrets
 from rolleval.runs.stated_secrets import refuse_stated_secrets
-from rolleval.service.matrix import expanded
+from rolleval.service.matrix import expand_matrix
 from rolleval.service.watch_fields import ModelFields, Snapshots, WatchFields
 from rolleval.store.files import absolute_location
 
@@ -115,7 +115,9 @@ def read_watch(path: Path) -> Watch:
     table = given.get("snapshot")
     if isinstance(table, dict):
         output = table.get("output", f"{shared['store']}/snapshots/{given.get('name', stem)}")
-        table["output"] = absolute_location(beside(path, output)) if output and isinstance(output, str) else output
+        table["output"] = (
+            absolute_location(resolve_beside(path, output)) if output and isinstance(output, str) else output
+        )
     fields = validated(WatchFields, {"name": stem, **given}, in_file=str(path))
     if not fields.models:
         raise InputError(f"{path} lists no model: add a [[models]] table")
@@ -124,7 +126,7 @@ def read_watch(path: Path) -> Watch:
     models = [
         _model(path, shared, one, number, fields.snapshot)
         for number, table in enumerate(fields.models, 1)
-        for one in expanded(table, shared, f"{path}, model {number}: ")
+        for one in expand_matrix(table, shared, f"{path}, model {number}: ")
     ]
     names = [model.name for model in models]
     twice = next((name for name in names if names.count(name) > 1), None)

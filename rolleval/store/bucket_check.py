@@ -24,7 +24,7 @@ _has_create_only_writes_by_uri: dict[str, bool] = {}
 _lock = threading.Lock()
 
 
-def check_once(uri: str, filesystem: Any, retry: Retry) -> bool:
+def check_bucket_once(uri: str, filesystem: Any, retry: Retry) -> bool:
     """Check a store unless this process has done so before, and return whether it has create-only writes."""
     with _lock:
         if uri not in _has_create_only_writes_by_uri:

@@ -71,7 +71,7 @@ class Store:
     def has_create_only_writes(self) -> bool:
         """Tell whether only one of several writers can create a file. A process's first call checks a bucket."""
         with self._explained("write", bucket_check.PROBE_FILE):
-            return not self._is_remote or bucket_check.check_once(self.uri, self._fs, self._retry.call)
+            return not self._is_remote or bucket_check.check_bucket_once(self.uri, self._fs, self._retry.call)
 
     def put(self, path: str, content: bytes, *, only_if_absent: bool = False) -> None:
         """Write a file. `only_if_absent` keeps an existing one, so read the file back to see whose it is."""

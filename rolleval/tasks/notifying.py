@@ -13,7 +13,7 @@ from rolleval.errors import InputError
 from rolleval.results import Notice
 from rolleval.service.watch import Watch
 from rolleval.service.watch_fields import Secret
-from rolleval.tasks.secrets import revealed
+from rolleval.tasks.secrets import read_secret
 
 log = logging.getLogger(__name__)
 
@@ -69,4 +69,4 @@ def _to_block(slug: str, subject: str, body: str) -> None:
 def _to_webhook(url: Secret, document: dict[str, str | None]) -> None:
     # At the level INFO the client logs each URL, and a webhook's URL is a secret.
     logging.getLogger("httpx2").setLevel(logging.WARNING)
-    httpx2.post(revealed(url).get_secret_value().strip(), json=document, timeout=_TIMEOUT_SECONDS).raise_for_status()
+    httpx2.post(read_secret(url).get_secret_value().strip(), json=document, timeout=_TIMEOUT_SECONDS).raise_for_status()

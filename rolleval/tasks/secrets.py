@@ -11,7 +11,7 @@ from rolleval.service.watch import WatchedModel
 from rolleval.service.watch_fields import NamedSecret, Secret
 
 
-def revealed(secret: Secret) -> SecretStr:
+def read_secret(secret: Secret) -> SecretStr:
     if not isinstance(secret, NamedSecret):
         return secret
     if secret.kind == "env":
@@ -31,4 +31,4 @@ def revealed(secret: Secret) -> SecretStr:
 def config_with_keys(model: WatchedModel) -> RunConfig:
     api_keys = {"api_key": model.fields.api_key if model.config.api_url else None}
     api_keys["judge_api_key"] = model.fields.judge_api_key if model.config.judge_api_url else None
-    return model.config.model_copy(update={name: revealed(key) for name, key in api_keys.items() if key is not None})
+    return model.config.model_copy(update={name: read_secret(key) for name, key in api_keys.items() if key is not None})

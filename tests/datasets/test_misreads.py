@@ -17,7 +17,7 @@ from rolleval.datasets.benchmark import rotations_of
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.multiple_choice import Item, row_of_item
 from rolleval.datasets.sources import resolve
-from rolleval.datasets.watching import look_at_sources
+from rolleval.datasets.watching import check_sources
 from rolleval.store import datasets, parquet
 from rolleval.store.files import open_store
 from rolleval.store.manifest import PinnedSubset, digest_of
@@ -266,7 +266,7 @@ def fetched_by_the_first_reader(store, origin, texts, answer, columns, listing="
     row = row_of_item(Item(question="Q?", options=texts, answer=answer), 0)
     path = datasets.rows_path("mine", "0" * 16, "mine", 0)
     with parquet.writing_behind() as write:
-        write(parquet.table_of([pinning.stored(row)], parquet.ROWS), lambda content: opened.put(path, content))
+        write(parquet.table_of([pinning.to_stored_row(row)], parquet.ROWS), lambda content: opened.put(path, content))
     now = datetime.now(UTC)
     source = {"origin": str(origin), "source_revision": "0", "pinned_at": now}
     pinned = PinnedSubset(name="mine", revision="0" * 16, part_rows=[1], columns=columns, **source)
@@ -300,5 +300,5 @@ def test_a_roll_does_not_fall_back_on_misread_rows(store, tmp_path):
     file = tmp_path / "gone.jsonl"
     listing = f"from-{digest_of(str(file), 12)}-test"
     opened = fetched_by_the_first_reader(store, file, ["(B)cat", "(A)dog"], 1, {}, listing)
-    found = look_at_sources(opened, DataConfig(datasets=["mine"], data={"mine": file}), 0, None)
+    found = check_sources(opened, DataConfig(datasets=["mine"], data={"mine": file}), 0, None)
     assert found.benchmarks == []

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rolleval.models.dialect import Demands, Dialect
+from rolleval.models.dialect import Dialect, PromptNeeds
 from rolleval.models.responses import Cause, Completion, Fault, interpret
 from rolleval.store.manifest import Settings
 
@@ -123,10 +123,10 @@ def test_any_body_is_a_completion_or_a_fault_with_printable_words(status, body):
 )
 def test_the_length_limit_adapts_once(refusal, for_this_prompt, for_a_shorter_one):
     dialect = Dialect(Settings(temperature=0, max_tokens=8192, extra_body={}))
-    assert dialect.adapt(refusal, dialect.settings_for(Demands(1000)), Demands(1000))
-    assert dialect.settings_for(Demands(1000)) == {"temperature": 0, **for_this_prompt}
-    assert dialect.settings_for(Demands(100)) == {"temperature": 0, **for_a_shorter_one}
-    assert not dialect.adapt(refusal, dialect.settings_for(Demands(1000)), Demands(1000))
+    assert dialect.adapt(refusal, dialect.settings_for(PromptNeeds(1000)), PromptNeeds(1000))
+    assert dialect.settings_for(PromptNeeds(1000)) == {"temperature": 0, **for_this_prompt}
+    assert dialect.settings_for(PromptNeeds(100)) == {"temperature": 0, **for_a_shorter_one}
+    assert not dialect.adapt(refusal, dialect.settings_for(PromptNeeds(1000)), PromptNeeds(1000))
 
 
 @pytest.mark.parametrize(
@@ -139,4 +139,4 @@ def test_the_length_limit_adapts_once(refusal, for_this_prompt, for_a_shorter_on
 )
 def test_a_refusal_of_a_value_or_of_the_prompt_changes_nothing(refusal):
     dialect = Dialect(Settings(temperature=5, max_tokens=8192, extra_body={}))
-    assert not dialect.adapt(refusal, dialect.settings_for(Demands(1000)), Demands(1000))
+    assert not dialect.adapt(refusal, dialect.settings_for(PromptNeeds(1000)), PromptNeeds(1000))

@@ -12,7 +12,7 @@ from rolleval import InputError
 from rolleval.config import ServerOptions
 from rolleval.models.identity import identify
 from rolleval.models.local.guard.rolleval_architecture import architecture_of
-from rolleval.models.local.vllm_fit import Architecture, left_out, refusal_before_loading
+from rolleval.models.local.vllm_fit import Architecture, describe_unfit_weights, refusal_before_loading
 from rolleval.models.local.weights import changes_its_base, locate_weights
 from rolleval.pipeline.answering import direct as ask
 from rolleval.pipeline.answering import load_check
@@ -60,7 +60,7 @@ def loaded(base, adapter=None):
 
 def left_out_by_vllm(folder):
     weights = locate_weights(str(folder))
-    return left_out(weights, Architecture(**architecture_of(weights.location, None)))
+    return describe_unfit_weights(weights, Architecture(**architecture_of(weights.location, None)))
 
 
 def test_a_compiled_model_is_the_model(base, tmp_path):

@@ -33,8 +33,8 @@ def test_every_flag_in_a_remedy_exists():
 
 
 def test_a_remedy_on_a_form_names_keys_of_the_watch_file_and_no_flag():
-    with advice.for_a_form(TITLES):
-        messages = [advice.explained(reason) for reason in EVERY_REASON]
+    with advice.advising_on_form(TITLES):
+        messages = [advice.with_remedy(reason) for reason in EVERY_REASON]
     for message in messages:
         assert message.startswith("It {stopped}.")
         without_commands = re.sub(r"`rolleval [^`]*`", "", message)
@@ -47,7 +47,7 @@ def test_an_error_has_the_remedy_for_its_reader_and_leaves_the_providers_words_a
     error = advice.StoppedError(StopReason(kind="key", text="It refused: pass --api-key.", role="judge"))
     error = pickle.loads(pickle.dumps(error))
     assert str(error) == "It refused: pass --api-key. Check --judge-api-key or ROLLEVAL_JUDGE_API_KEY."
-    with advice.for_a_form(TITLES):
+    with advice.advising_on_form(TITLES):
         assert str(error).startswith("It refused: pass --api-key. Check the judge's key in the watch file")
 
 
@@ -55,7 +55,7 @@ def test_an_error_has_the_remedy_for_its_reader_and_leaves_the_providers_words_a
     ("option", "name"), [("max_cost", "the field “Cost cap”"), ("seed", "`seed` in the watch file")]
 )
 def test_a_form_names_an_option_by_its_field_or_its_key(option, name):
-    with advice.for_a_form(TITLES):
+    with advice.advising_on_form(TITLES):
         assert advice.option_name(option) == name
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import rolleval
 from rolleval.control import GRACE_SECONDS
-from rolleval.pipeline.answering.direct import CHECKPOINT_SECONDS
+from rolleval.pipeline.answering.direct import SAVE_SECONDS
 from testkit import forked
 from testkit.endpoint import completion_document
 from testkit.paid import NO_CREDIT, PRICE, REPLY_TOKENS, PaidStandIn
@@ -222,7 +222,7 @@ def stop(scene, start):
 
 def kill_9(scene, start):
     child = scene.start_and_hold(start)
-    time.sleep(CHECKPOINT_SECONDS + 2)
+    time.sleep(SAVE_SECONDS + 2)
     child.kill()
     scene.paid.release()
     scene.assert_completes(start)

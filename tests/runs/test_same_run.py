@@ -4,7 +4,7 @@ import pytest
 
 from rolleval.config import RunConfig
 from rolleval.pipeline.prepare import draft_run, new_run
-from rolleval.service.roll_plan import claimed
+from rolleval.service.roll_plan import claim_run
 from rolleval.store import runs
 from rolleval.store.manifest import run_digest
 from testkit.vllm_stand_in import write_checkpoint
@@ -39,4 +39,4 @@ def test_a_roll_finds_a_folders_run_that_was_claimed_without_its_step(store, tmp
     first = draft_run(config, will_ask=False)
     assert first.manifest.model.step == 5
     runs.claim(first.store, run_digest(first.manifest, without={"step"}), 0, first.manifest)
-    assert claimed(first.store, draft_run(config, will_ask=False).manifest).run_id == first.id
+    assert claim_run(first.store, draft_run(config, will_ask=False).manifest).run_id == first.id

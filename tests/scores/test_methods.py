@@ -14,7 +14,7 @@ from scipy import stats
 import rolleval
 from rolleval import InputError
 from rolleval.analysis.standings import standings_of
-from rolleval.datasets.passages import in_orders
+from rolleval.datasets.passages import fill_holes
 from rolleval.models.tokenizer import windows_of
 from rolleval.runs.run import open_run
 from rolleval.store.files import open_store
@@ -172,9 +172,9 @@ def test_the_border_lies_where_any_option_first_departs_from_the_contexts_tokens
 
 def test_punctuation_and_white_space_do_not_show_the_order():
     marked = "**A**: \nIt opens**B**: It ends.. \n**C**: It  goes\n\n\non"
-    assert in_orders(marked, ["ACB", "BAC"]) == ["It opens. It goes on. It ends.", "It ends. It opens. It goes on."]
+    assert fill_holes(marked, ["ACB", "BAC"]) == ["It opens. It goes on. It ends.", "It ends. It opens. It goes on."]
     holes = "\nOne.  <|MaskedSetence|> Two. <|MaskedSetence|> <|MaskedSetence|>. "
-    assert in_orders(marked, ["CAB"], holes) == ["One. It goes on. Two. It opens. It ends."]
+    assert fill_holes(marked, ["CAB"], holes) == ["One. It goes on. Two. It opens. It ends."]
 
 
 @pytest.mark.parametrize("prefix", [[], ["<s>"]])

@@ -32,7 +32,7 @@ from rolleval.scoring.statistics import (
     share,
     sign_test,
 )
-from rolleval.service.pick.rules import behind
+from rolleval.service.pick.rules import models_behind
 
 pytestmark = pytest.mark.slow
 
@@ -226,5 +226,5 @@ def test_a_pick_seldom_drops_a_model_that_is_as_good_as_the_rest(models):
     dropped = []
     for marks in (np.random.default_rng(models).random((200, models, 400)) < 0.5).astype(float):
         rounds = ({str(model): marks[model, :size] for model in range(models)} for size in (8, 24, 48, 130, 400))
-        dropped.append(any("0" in behind(scores, models) for scores in rounds))
+        dropped.append(any("0" in models_behind(scores, models) for scores in rounds))
     assert np.mean(dropped) < 0.06

@@ -13,9 +13,9 @@ import httpx
 import pytest
 from aiohttp import web
 
-from rolleval.flows.prefect_api import announced, announced_server, own_server_at
+from rolleval.flows.prefect_api import announce_api, announced_server, own_server_at
 from rolleval.processes.logins import live_login, login_file, private_file
-from rolleval.processes.relay import relayed
+from rolleval.processes.relay import start_relay
 from rolleval.report.viewer.pages import Viewer
 from rolleval.report.viewer.server import viewer_server
 from rolleval.store.files import open_store
@@ -134,7 +134,7 @@ def test_a_folder_that_cannot_keep_the_login_is_one_message(cli, store, tmp_path
 
 
 def test_an_own_server_is_found_under_either_name_of_this_machine(server):
-    with private_file(login_file(server.url), "me:secret"), announced(server.url):
+    with private_file(login_file(server.url), "me:secret"), announce_api(server.url):
         assert announced_server() == (server.url, "me:secret")
         assert own_server_at(f"http://localhost:{server.port}/api") == (server.url, "me:secret")
         for other in (f"http://other.test:{server.port}/api", "http://127.0.0.1:9/api", "http://[", ""):
@@ -146,7 +146,7 @@ def test_whoever_has_the_port_of_a_killed_server_is_sent_nothing(server):
     path.parent.mkdir(parents=True)
     path.touch(mode=0o600)
     path.write_text("me:secret\n")
-    with announced(server.url):
+    with announce_api(server.url):
         assert announced_server() is None
     assert own_server_at(server.url) is None
     assert server.received == []
@@ -164,7 +164,7 @@ def test_a_file_that_others_can_reach_proves_nothing(tmp_path, monkeypatch):
 
 
 def test_a_client_that_outlives_its_server_reaches_nobody_else(server):
-    url = relayed(server.url, "me:secret")
+    url = start_relay(server.url, "me:secret")
     body = bytes(range(256)) * 4096
     with private_file(login_file(server.url), "me:secret"):
         assert httpx.post(url, content=body, auth=("me", "secret")).content == body

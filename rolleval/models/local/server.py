@@ -19,11 +19,11 @@ from rolleval.models.local.backends import BASE_NAME, Call, Launch, launch_for, 
 from rolleval.models.local.diagnosis import diagnose, phase_of
 from rolleval.models.local.guard.rolleval_architecture import ROUTE as ARCHITECTURE_ROUTE
 from rolleval.models.local.tensors import is_trained, special_loading
-from rolleval.models.local.vllm_fit import Architecture, left_out
+from rolleval.models.local.vllm_fit import Architecture, describe_unfit_weights
 from rolleval.models.local.weights import check_unchanged
 from rolleval.models.model import Model
 from rolleval.models.nan_outputs import NAN_OUTPUTS, REPORTS_NAN
-from rolleval.models.responses import field_of, first_choice, parsed
+from rolleval.models.responses import field_of, first_choice, parse_body
 from rolleval.processes.children import HOST, ChildServer, environment_without_keys, free_port
 from rolleval.store.manifest import Weights
 from rolleval.text import duration, excerpt
@@ -150,7 +150,7 @@ def _fault_in_weights(server: "_Server", model: Model, weights: Weights) -> str 
     # The CPU server refuses by itself the weights that do not fit.
     is_vllm = model.server.backend == "vllm"
     architecture = server.architecture(weights) if is_vllm else None
-    fault = left_out(weights, architecture) if architecture else None
+    fault = describe_unfit_weights(weights, architecture) if architecture else None
     if fault:
         return fault
     try:
@@ -290,7 +290,7 @@ class _Server(ExitStack):
 
     def _post(self, call: Call) -> Any:
         status, text = self._request("POST", call[0], json.dumps(call[1]), _SWAP_SECONDS)
-        document = parsed(text.encode())
+        document = parse_body(text.encode())
         # A prefix cache that could not be emptied would give the last checkpoint's results.
         if status != 200 or field_of(document, "success") is False:
             raise _CallError(f"HTTP {status} at {call[0]}: {excerpt(text, 300)}")

@@ -90,13 +90,13 @@ def mismatch(missing: Collection[str], unmatched: Collection[str]) -> str | None
     """Say which weights did not load, if any."""
     faults = []
     if unmatched:
-        faults.append(f"Its files have weights that fit nothing in the model: {some_of(unmatched)}.")
+        faults.append(f"Its files have weights that fit nothing in the model: {abbreviate_names(unmatched)}.")
     if missing:
-        faults.append(f"Its files lack weights that the model needs: {some_of(missing)}.")
+        faults.append(f"Its files lack weights that the model needs: {abbreviate_names(missing)}.")
     return " ".join(faults) or None
 
 
-def some_of(names: Collection[str]) -> str:
+def abbreviate_names(names: Collection[str]) -> str:
     listed = ", ".join(sorted(names)[:_MOST_NAMED])
     return listed if len(names) <= _MOST_NAMED else f"{listed} and {len(names) - _MOST_NAMED:,} more"
 

@@ -14,10 +14,10 @@ from rolleval.models.local.tensors import (
     EMBEDDING_LAYERS,
     LORA_TENSOR,
     Shapes,
+    abbreviate_names,
     adapted_layers,
     is_compiled,
     mismatch,
-    some_of,
     tensors_in,
 )
 from rolleval.models.local.weights import ADAPTER_CONFIG, local_folder
@@ -48,18 +48,20 @@ def refusal_before_loading(weights: Weights, method: str) -> str | None:
     compiled = [name for name in [*base, *adapter] if is_compiled([name])]
     if compiled:
         return (
-            f"It was saved from the wrapper of torch.compile, so vLLM finds no layer for {some_of(compiled)}. "
+            f"It was saved from the wrapper of torch.compile, so vLLM finds no layer for {abbreviate_names(compiled)}. "
             f"{_OTHER_BACKEND}, which reads such names, or save `model._orig_mod` instead."
         )
     whole = [name for name in adapter if not (LORA_TENSOR.fullmatch(name) or _FROZEN_COPY.fullmatch(name))]
     if whole:
-        return f"vLLM takes only LoRA matrices from an adapter, and this one also has {some_of(whole)}. {_MERGE}"
+        return (
+            f"vLLM takes only LoRA matrices from an adapter, and this one also has {abbreviate_names(whole)}. {_MERGE}"
+        )
     if method == "text" and "lm_head" in adapted_layers(adapter):
         return f"With an adapter on lm_head, vLLM gives no log-probabilities of a prompt for --method text. {_MERGE}"
     return None
 
 
-def left_out(weights: Weights, architecture: Architecture) -> str | None:
+def describe_unfit_weights(weights: Weights, architecture: Architecture) -> str | None:
     """Say which weights do not fit the model's architecture."""
     folder = local_folder(weights)
     fault = _fault_of_base(tensors_in(folder), architecture) if folder else None

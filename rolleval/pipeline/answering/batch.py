@@ -20,14 +20,14 @@ from rolleval.models import batch_api, batch_format
 from rolleval.models.batch_api import BatchApi, BatchApiError
 from rolleval.models.batch_format import request_line
 from rolleval.models.client import ChatClient, Exchange
-from rolleval.models.dialect import Demands, Dialect
+from rolleval.models.dialect import Dialect, PromptNeeds
 from rolleval.models.model import CacheKeys, Model, Prompt
 from rolleval.models.prices import CostCap, learn_markup
 from rolleval.models.responses import Cause, Completion, Fault
 from rolleval.models.retries import AnswerMaker, CircuitBreaker
-from rolleval.pipeline.answering.batch_errors import reviewed
+from rolleval.pipeline.answering.batch_errors import review_results
 from rolleval.pipeline.answering.batch_queue import BatchQueue
-from rolleval.pipeline.answering.direct import Checkpoints, counts_of
+from rolleval.pipeline.answering.direct import AnswerWriter, counts_of
 from rolleval.pipeline.answering.plan import Plan, make_plan, prompts_to_ask
 from rolleval.processes.runtime import on_a_thread
 from rolleval.secrets import is_same_url
@@ -94,7 +94,7 @@ class BatchAsker:
         self._dialect = self._client.dialect
         self._has_probed = False
         self._breaker = CircuitBreaker(self._model, plan.workload(), self._stop)
-        self._checkpoints = Checkpoints(self._store, self._model, self._stop, self._breaker.thinking)
+        self._checkpoints = AnswerWriter(self._store, self._model, self._stop, self._breaker.thinking)
         self._plan = plan
         self._cap = CostCap.of(self._model, control)
         self._awaited: dict[str, tuple[Order, str]] = {}
@@ -250,12 +250,12 @@ class BatchAsker:
         replies = batch.request_counts.completed if batch.request_counts else 0
         files = ((batch.output_file_id, replies), (batch.error_file_id, 0))
         results = (result for file_id, count in files if file_id for result in self._api.results(file_id, count))
-        for key, outcome, prompt in reviewed(results, self._plan):
+        for key, outcome, prompt in review_results(results, self._plan):
             group = groups.pop(key, None)
             if not group:
                 continue
             choices = tuple(group.sent.get("structured_outputs", {}).get("choice", ())) if constrains else ()
-            demands = prompt or Demands(group.prompt_bytes[key], choices, group.max_tokens, key)
+            demands = prompt or PromptNeeds(group.prompt_bytes[key], choices, group.max_tokens, key)
             if not self._is_final(outcome, group.sent, demands):
                 continue
             # The id follows from the batch, so a result that is collected again after a kill is still one answer.
@@ -350,7 +350,7 @@ class BatchAsker:
             found[name] = (order, batch_id)
         return found
 
-    def _is_final(self, outcome: Completion | Fault, sent: dict[str, Any], prompt: Prompt | Demands) -> bool:
+    def _is_final(self, outcome: Completion | Fault, sent: dict[str, Any], prompt: Prompt | PromptNeeds) -> bool:
         """Tell whether to store an outcome, rather than send its prompt in the next batch with other settings."""
         if isinstance(outcome, Completion):
             self._breaker.on_reply(prompt.size, self._ended_batches)

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from rolleval.models.model import Prompt, as_one_text
-from rolleval.models.responses import Cause, Completion, Fault, in_light_of
-from rolleval.models.retries import WITNESSES, as_the_rows_own
+from rolleval.models.responses import Cause, Completion, Fault, reinterpret_without_quotes
+from rolleval.models.retries import WITNESSES, as_row_refusal
 from rolleval.pipeline.answering.plan import Plan, prompts_to_ask
 
 Result = tuple[str, Completion | Fault, Prompt | None]
 
 
-def reviewed(results: Iterable[tuple[str, Completion | Fault]], plan: Plan) -> Iterator[Result]:
+def review_results(results: Iterable[tuple[str, Completion | Fault]], plan: Plan) -> Iterator[Result]:
     """Yield each result with its cache key: first the replies, then the errors with their prompts if the plan has them.
 
     A fault of the account stays one only if several rows got it, or if no row got a reply.
@@ -33,7 +33,7 @@ def reviewed(results: Iterable[tuple[str, Completion | Fault]], plan: Plan) -> I
             # A row that has the words of the real fault by chance is no more to blame than the others.
             yield key, of_account.get(key, error), prompt
         elif isinstance(error, Fault) and error.is_about_account:
-            yield key, as_the_rows_own(error) or replace(error, cause=Cause.TRANSIENT), prompt
+            yield key, as_row_refusal(error) or replace(error, cause=Cause.TRANSIENT), prompt
         else:
             yield key, error, prompt
 
@@ -45,6 +45,10 @@ def _with_prompts(errors: dict[str, Completion | Fault], plan: Plan) -> Iterator
             return
         for prompt in prompts_to_ask(plan.prompts, job):
             if prompt.key in errors:
-                yield prompt.key, in_light_of(as_one_text(prompt.messages), errors.pop(prompt.key)), prompt
+                yield (
+                    prompt.key,
+                    reinterpret_without_quotes(as_one_text(prompt.messages), errors.pop(prompt.key)),
+                    prompt,
+                )
     for key, outcome in errors.items():
         yield key, outcome, None

@@ -32,7 +32,7 @@ from rolleval.store.files import Store
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_SECONDS = 2.0
+SAVE_SECONDS = 2.0
 SAVE_RETRY_SECONDS = 30
 
 _MAX_OPEN_JOBS = 64
@@ -78,7 +78,7 @@ class DirectAsker:
         self._control = control
         self._stop = control.stop
         self._progress = control.progress
-        self._checkpoints = Checkpoints(prompts.run.store, prompts.model, control.stop, breaker.thinking)
+        self._checkpoints = AnswerWriter(prompts.run.store, prompts.model, control.stop, breaker.thinking)
         self._open_jobs = threading.Semaphore(_MAX_OPEN_JOBS)
         self._submitting = threading.Lock()
         self._mean_prompt_bytes = 0.0
@@ -158,7 +158,7 @@ class DirectAsker:
                 is_over = queue.done.wait(_TICK_SECONDS) or self._loop.has_halted
                 arrived = queue.take()
                 unsaved += arrived
-                is_due = unsaved and time.time() - unsaved[0].created_at / 1e6 >= CHECKPOINT_SECONDS
+                is_due = unsaved and time.time() - unsaved[0].created_at / 1e6 >= SAVE_SECONDS
                 saved: list[Answer] = []
                 if unsaved and (is_due or is_over or self._stop.is_set or self._loop.is_full):
                     self._save(partition, unsaved)
@@ -240,7 +240,7 @@ def counts_of(answers: Sequence[Answer], model: Model) -> Counts:
     return Counts(asked=asked, failed=failed, tokens=tokens, dollars=bill.dollars(model.price), replies=replies)
 
 
-class Checkpoints:
+class AnswerWriter:
     """Writes a model's answers to the store."""
 
     def __init__(self, store: Store, model: Model, stop: Stop, thinking: ThinkingCheck | None = None) -> None:

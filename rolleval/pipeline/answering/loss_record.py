@@ -14,7 +14,7 @@ from rolleval.processes.runtime import on_a_thread
 from rolleval.runs.prompts import Prompts
 from rolleval.store.attempts import LossRecord, new_loss_path
 
-_TICK_SECONDS = 0.02
+_LOSS_TICK_SECONDS = 0.02
 _REVISION_SECONDS = 3
 # The record is raised before the requests reach it, so that they seldom wait for the store.
 _NEARLY_FULL = 0.9
@@ -52,9 +52,9 @@ def recording_losses(
         return record
 
     def keep_up(written: LossRecord) -> None:
-        recent: deque[int] = deque(maxlen=round(_REVISION_SECONDS / _TICK_SECONDS))
+        recent: deque[int] = deque(maxlen=round(_REVISION_SECONDS / _LOSS_TICK_SECONDS))
         revised_at = time.monotonic()
-        while not is_over.wait(_TICK_SECONDS):
+        while not is_over.wait(_LOSS_TICK_SECONDS):
             recent.append(losses.at_risk)
             is_tight = recent[-1] >= _NEARLY_FULL * (written.requests - losses.lost_requests)
             is_dearer = budget.markups[model.role] > written.markup

@@ -9,7 +9,7 @@ from rolleval.runs.run import Run
 from rolleval.store.attempts import loss_records
 
 
-def lost(run: Run, models: Iterable[Model], part: str | None = None) -> Usage:
+def lost_usage(run: Run, models: Iterable[Model], part: str | None = None) -> Usage:
     """Estimate what the run, or one job part, may have been billed for replies that never reached the store."""
     requests = 0
     prompt_tokens = 0

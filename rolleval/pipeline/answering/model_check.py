@@ -8,7 +8,7 @@ import pyarrow as pa
 from rolleval.advice import StoppedError
 from rolleval.control import Control
 from rolleval.errors import DamagedFileError
-from rolleval.models.fingerprints import Finding, compare, completed, renaming
+from rolleval.models.fingerprints import Finding, compare, fill_missing_replies, find_name_change
 from rolleval.models.model import CacheKeys, Model
 from rolleval.models.prices import learn_markup
 from rolleval.models.probes import Prober
@@ -115,7 +115,7 @@ class ModelChecker:
         if now.replies and verdict != "changed" and (is_first or verdict in ("new", "vouched")):
             save_fingerprint(store, self._partition, now)
         if earlier and verdict == "same":
-            filled_in = completed(earlier, now)
+            filled_in = fill_missing_replies(earlier, now)
             if filled_in != earlier:
                 save_fingerprint(store, self._partition, filled_in)
         outages = unsettled_outages(store, self._partition)
@@ -160,7 +160,7 @@ class ModelChecker:
         if earlier:
             return compare(earlier, now)
         stored_names = _served_names(plan) if plan and plan.reused.total() else []
-        return renaming(stored_names, now.served_names) or Finding("same")
+        return find_name_change(stored_names, now.served_names) or Finding("same")
 
     def _has_stored_answers(self) -> bool:
         store = self._run.store

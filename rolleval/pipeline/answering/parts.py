@@ -7,7 +7,7 @@ from rolleval.advice import NEEDS_A_NEW_RUN, for_a_terminal
 from rolleval.config import Part
 from rolleval.control import Control
 from rolleval.models.prices import Bill
-from rolleval.pipeline.answering.lost_answers import lost
+from rolleval.pipeline.answering.lost_answers import lost_usage
 from rolleval.pipeline.answering.plan import Job, Plan, mask_of
 from rolleval.results import MissingRows, PartResult, RunResult
 from rolleval.runs.prompts import Shard
@@ -57,7 +57,7 @@ def share_of_cap(plan: Plan, cap: float) -> float:
     """Return what is left of a job part's equal share of the cap, which needs no word from the other parts."""
     run = plan.prompts.run
     part = _part_of(plan)
-    used = _spent_by(part, plan).dollars(run.model.price) + (lost(run, [run.model], run.config.part).dollars or 0)
+    used = _spent_by(part, plan).dollars(run.model.price) + (lost_usage(run, [run.model], run.config.part).dollars or 0)
     return cap / part.count - used
 
 

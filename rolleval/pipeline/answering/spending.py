@@ -8,7 +8,7 @@ from rolleval.budget import Role
 from rolleval.control import Control
 from rolleval.models.model import Model
 from rolleval.models.prices import Bill, learn_markup
-from rolleval.pipeline.answering.lost_answers import lost
+from rolleval.pipeline.answering.lost_answers import lost_usage
 from rolleval.pipeline.answering.parts import share_of_cap
 from rolleval.pipeline.answering.plan import Plan
 from rolleval.processes.pool import map_subsets
@@ -48,7 +48,7 @@ def spent_or_lost(run: Run) -> float:
     """Return the dollars that count toward a run's cap."""
     models = run.capped_models
     billed = sum(spent(run, model).dollars(model.price) for model in models)
-    return billed + spent_on_checks(run) + (lost(run, models).dollars or 0)
+    return billed + spent_on_checks(run) + (lost_usage(run, models).dollars or 0)
 
 
 def spent_on_checks(run: Run) -> float:
@@ -76,13 +76,13 @@ def open_budget(run: Run, control: Control, plan: Plan | None) -> None:
             learn_markup(control.budget, model, charges)
     if cap is None:
         return
-    control.budget.lost = lost(run, models).dollars or 0
+    control.budget.lost = lost_usage(run, models).dollars or 0
     left += cap - control.budget.lost
     if plan and run.config.part:
         left = min(left, share_of_cap(plan, cap))
     control.budget.open(cap, left)
     # The records of other job parts also cover requests that are still under way.
-    earlier = lost(run, models, run.config.part)
+    earlier = lost_usage(run, models, run.config.part)
     if earlier.dollars:
         log.warning(
             "Earlier attempts may have been billed for up to %s that were never stored. They count as %s toward "

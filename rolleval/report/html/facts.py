@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from rolleval.analysis.audit import added_up, count_faults, scored_shards
+from rolleval.analysis.audit import count_faults, scored_shards, sum_counts
 from rolleval.config import RunConfig, flag_of
 from rolleval.datasets.benchmark import Row
 from rolleval.datasets.catalog import benchmark_named
@@ -40,7 +40,7 @@ def audit_in_words(run: Run, name: str) -> tuple[str, list[str]]:
     figures = run.result.benchmarks[name]
     try:
         check_definitions(run.manifest)
-        faults = added_up(list(count_faults(benchmark_named(name), _first_rows(run, name)).values()))
+        faults = sum_counts(list(count_faults(benchmark_named(name), _first_rows(run, name)).values()))
     except RollevalError as error:
         return f"The rows could not be audited: {error}.", []
     found = [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.report.html import charts, views
-from rolleval.report.html.rendering import Drawing, save
+from rolleval.report.html.rendering import Drawing, save_figure
 from rolleval.report.output_files import sink
 from rolleval.runs.run import Run
 
@@ -23,7 +23,7 @@ def save_figures(drawn: Sequence[Drawing], runs: Sequence[Run], folder: Path, fo
             path = folder.absolute() / f"{stem}.{format}"
             paths.append(path)
             with sink(str(path), "--figures") as file:
-                save(drawing, file, format)
+                save_figure(drawing, file, format)
     return paths
 
 

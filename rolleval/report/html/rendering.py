@@ -84,7 +84,7 @@ def for_page(drawing: Drawing) -> Markup:
     return Markup(opening + _themed(text.getvalue().partition("</defs>")[2]))
 
 
-def save(drawing: Drawing, file: BinaryIO, format: str) -> None:
+def save_figure(drawing: Drawing, file: BinaryIO, format: str) -> None:
     with _figure(drawing) as figure:
         figure.savefig(file, format=format, dpi=300, bbox_inches="tight", facecolor="white")
 

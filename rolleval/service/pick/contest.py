@@ -149,7 +149,7 @@ class Contest:
         return None
 
     def _drop_those_behind(self) -> None:
-        beaten = rules.behind({contestant.name: contestant.scores for contestant in self._left}, len(self._all))
+        beaten = rules.models_behind({contestant.name: contestant.scores for contestant in self._left}, len(self._all))
         for contestant in (contestant for contestant in self._left if contestant.name in beaten):
             contestant.beaten_by = beaten[contestant.name]
             log.info("After %s, %s is behind %s.", counted(self._size, "row"), contestant.name, contestant.beaten_by)

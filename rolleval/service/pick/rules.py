@@ -37,7 +37,7 @@ def next_size(size: int, most: int, *, has_local_model: bool = False) -> int:
     return min(step, most)
 
 
-def behind(scores: dict[str, Scores], contestants: int) -> dict[str, str]:
+def models_behind(scores: dict[str, Scores], contestants: int) -> dict[str, str]:
     """Return the models that are shown to be worse than another, each with the best of those that beat it.
 
     This is a test by betting, on each row, that the other model gains. Unless it truly does, the wealth ever reaches

@@ -21,7 +21,7 @@ from rolleval.processes.pool import ProcessPool
 from rolleval.snapshots.generator.balance import Balancer
 from rolleval.snapshots.generator.card import GENERATOR_NAME, MARK, SnapshotManifest, SubsetFile, card_of, credit_of
 from rolleval.snapshots.generator.measuring import MeasuredDraft, first_drafts, seed_of, with_further_drafts
-from rolleval.snapshots.generator.pile import Pile
+from rolleval.snapshots.generator.pile import PaperDatabase
 from rolleval.snapshots.harvest.harvesting import papers_file
 from rolleval.snapshots.papers import Paper
 from rolleval.snapshots.settings import BuildSettings, Cutting
@@ -43,7 +43,7 @@ class Build(ExitStack):
         self.target = Store(output)
         self._check_output()
         self._scratch = Path(self.enter_context(TemporaryDirectory(prefix="rolleval-")))
-        self.pile = self.enter_context(closing(Pile(self._scratch)))
+        self.pile = self.enter_context(closing(PaperDatabase(self._scratch)))
         self._papers = self.pile.papers()
         self._balancer = Balancer()
         self._pool: ProcessPool | None = None

@@ -25,7 +25,7 @@ CREATE TABLE credits (id TEXT PRIMARY KEY, line TEXT) WITHOUT ROWID;
 """
 
 
-class Pile:
+class PaperDatabase:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._database = sqlite3.connect(scratch / "papers.db", check_same_thread=False)

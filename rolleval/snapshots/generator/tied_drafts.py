@@ -19,7 +19,7 @@ from rolleval.snapshots.generator.drafts import (
 )
 from rolleval.snapshots.generator.sentences import Sentence, stretches_of
 
-_MOST_LIKENESS = 0.35
+_MOST_LIKENESS_OF_OPENINGS = 0.35
 _LEAST_DISTANCE = 25
 """A wrong option of a prediction lies at least this many sentences from the context, and so is about another point."""
 
@@ -76,7 +76,9 @@ def _cloze(passage: list[Sentence], seed: str) -> list[Way]:
 
 def _are_unlike(pieces: Sequence[Sequence[Sentence]]) -> bool:
     """Sentences that are built alike, as the items of an enumeration are, could change places."""
-    return all(overlap(ties.stems(a[:1]), ties.stems(b[:1])) <= _MOST_LIKENESS for a, b in combinations(pieces, 2))
+    return all(
+        overlap(ties.stems(a[:1]), ties.stems(b[:1])) <= _MOST_LIKENESS_OF_OPENINGS for a, b in combinations(pieces, 2)
+    )
 
 
 class _TiedWrongOptions:
