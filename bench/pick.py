@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 from bench.measure import exit_status
-from rolleval.scoring.sampling import most_rows, next_size
+from rolleval.pipeline.selection import most_rows, next_size
 from testkit.picking import simulate
 
 PRECISION = 0.01

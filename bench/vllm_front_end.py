@@ -17,7 +17,7 @@ import psutil
 
 from bench.vllm_throughput import write_repeated
 from rolleval.datasets.arxivroll import FULL
-from rolleval.models.local.diagnosis import diagnose
+from rolleval.models.local.server import diagnose
 from rolleval.processes.children import HOST, ChildServer
 from testkit import environment
 from testkit.model import SMALL_MODEL

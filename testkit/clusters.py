@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from rolleval.pipeline.cluster import local_ray
+from rolleval.pipeline.cluster import ray_pool
 from rolleval.processes.children import HOST, ChildServer, free_port
 from testkit.servers import wait_for
 
@@ -27,10 +27,10 @@ def ray_node(*, head: str | None = None, gpus: int = 0) -> Iterator[ChildServer]
     with ChildServer() as server:
         options = ["--num-cpus=1", f"--num-gpus={gpus}", f"--object-store-memory={100 << 20}"]
         if head:
-            local_ray.start_node(server, ["-c", _JOIN_ON_LOOPBACK], [f"--address={head}", *options])
+            ray_pool.start_node(server, ["-c", _JOIN_ON_LOOPBACK], [f"--address={head}", *options])
         else:
-            local_ray.start_head(server, options)
-        wait_for(server, lambda: local_ray.has_started(server))
+            ray_pool.start_head(server, options)
+        wait_for(server, lambda: ray_pool.has_started(server))
         yield server
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from rolleval.models.probes import PROBES
+from rolleval.models.fingerprints import PROBES
 from testkit.web import LoopbackService
 
 

@@ -17,7 +17,7 @@ from urllib.request import urlopen
 
 import orjson
 
-from rolleval.models.probes import PROBES
+from rolleval.models.fingerprints import PROBES
 from rolleval.processes.children import HOST, ChildServer
 from testkit.endpoint import completion_document, reply_to
 from testkit.servers import wait_for

@@ -17,7 +17,7 @@ from rolleval.control import Control
 from rolleval.models import request_loop, retries
 from rolleval.models.client import ChatClient
 from rolleval.models.model import Model, Prompt
-from rolleval.models.rates import Allowances, allowances_in
+from rolleval.models.rate_limits import Allowances, allowances_in
 from rolleval.models.responses import Completion, Fault, interpret
 from rolleval.store.answers import Answer
 from rolleval.store.manifest import ModelRecord, Settings

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.stats import norm
 
 from rolleval.runs.prompts import draw
-from rolleval.service.pick import rules
+from rolleval.service import pick
 
 _SUBSETS = 8
 
@@ -34,19 +34,15 @@ def simulate(skills: Sequence[float], likeness: float, seed: int, precision: flo
     right = {str(number): (luck[number] < norm.ppf(skill)).astype(float) for number, skill in enumerate(skills)}
     best = max(right, key=lambda name: right[name].sum())
     left = list(right)
-    most = rules.most_rows(population, precision)
+    most = pick.most_rows(population, precision)
     size = 0
     requests = 0
     while True:
         before = size
-        size = rules.next_size(size, most)
+        size = pick.next_size(size, most)
         requests = requests + len(left) * (size - before)
         drawn = _drawn(size, subset_rows)
-        beaten = rules.models_behind({name: right[name][drawn] for name in left}, len(right))
+        beaten = pick.models_behind({name: right[name][drawn] for name in left}, len(right))
         left = [name for name in left if name not in beaten]
-        if (
-            len(left) == 1
-            or size == most
-            or rules.are_within({n: right[n][drawn] for n in left}, precision, population)
-        ):
+        if len(left) == 1 or size == most or pick.are_within({n: right[n][drawn] for n in left}, precision, population):
             return Outcome(best in left, requests)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from rolleval.pipeline.selection import first_size, next_size
 from rolleval.results import Metric
 from rolleval.runs.prompts import draw
-from rolleval.scoring.sampling import first_size, next_size
 from rolleval.scoring.statistics import share
 
 Rights = Mapping[str, NDArray[np.bool_]]

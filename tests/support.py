@@ -19,7 +19,7 @@ from rolleval.datasets.sources import resolve
 from rolleval.store.answers import Answer, Partition
 from rolleval.store.datasets import rows_path
 from rolleval.store.files import open_store
-from rolleval.store.samples import sample_tables
+from rolleval.store.run_tables import sample_tables
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "rolleval" / "datasets" / "sample"

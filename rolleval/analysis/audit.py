@@ -19,14 +19,14 @@ from rolleval.pipeline.prepare import check_definitions
 from rolleval.results import BenchmarkResult, LetterResult, Metric, ProtocolName, Record, RunResult
 from rolleval.runs.prompts import Prompts, Shard, rows_under, shards_of
 from rolleval.runs.run import Run
-from rolleval.scoring.key_warnings import stored_checks
 from rolleval.scoring.metrics import in_alphabet_order
+from rolleval.scoring.score_warnings import stored_checks
 from rolleval.scoring.statistics import Cluster, Rows, holm, mcnemar, mean_of_rows
+from rolleval.store.checks import KeyCheck
 from rolleval.store.datasets import rows_path
 from rolleval.store.files import Store
-from rolleval.store.key_checks import KeyCheck
 from rolleval.store.manifest import Protocol, name_of
-from rolleval.store.samples import sample_tables
+from rolleval.store.run_tables import sample_tables
 from rolleval.text import excerpt
 
 FAULTS = {

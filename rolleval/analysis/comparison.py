@@ -3,17 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from rolleval.analysis.differences import Scope, differences_from
+from rolleval.analysis.arxivroll_scores import PublicScores, Robustness, robustness_of
 from rolleval.analysis.pairing import (
     Difference,
     Pairs,
+    Scope,
     check_comparable,
     check_targets,
+    differences_from,
     finished_run,
     pairs_of,
     scores_of,
 )
-from rolleval.analysis.robustness import PublicScores, Robustness, robustness_of
 from rolleval.errors import InputError, NotComparableError
 from rolleval.results import Method, ProtocolName, Record, Retry, better_sign
 from rolleval.runs.run import Run

@@ -16,8 +16,8 @@ from rolleval.datasets.pinning import FILE_ROWS
 from rolleval.errors import DamagedFileError, MissingFileError
 from rolleval.runs.run import Run
 from rolleval.scoring.metrics import MISSING_GROUP, side_of_cutoff
-from rolleval.store.chunks import slices
-from rolleval.store.samples import read_samples, sample_files, slots_of
+from rolleval.store.parquet import slices
+from rolleval.store.run_tables import read_samples, sample_files, slots_of
 
 MOST_ROWS = 1000
 

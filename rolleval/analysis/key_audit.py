@@ -20,11 +20,11 @@ from rolleval.pipeline.prepare import draft_run
 from rolleval.pipeline.runner import Runner
 from rolleval.runs.prompts import Prompts, Shard, shards_of
 from rolleval.runs.run import Run
-from rolleval.scoring.key_warnings import sequencing_revisions
+from rolleval.scoring.score_warnings import sequencing_revisions
 from rolleval.scoring.scorers import scorer_for
 from rolleval.scoring.statistics import sequential_p
 from rolleval.store.answer_files import key_array
-from rolleval.store.key_checks import KeyCheck, save_key_check
+from rolleval.store.checks import KeyCheck, save_key_check
 
 CLEAR_BELOW = 0.01
 """A model that guesses gets a verdict other than unknown at most this often."""

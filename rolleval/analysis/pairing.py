@@ -1,8 +1,12 @@
-"""Pair the rows of two runs, or say why the runs cannot be compared."""
+"""Pair the rows of runs and test their differences, or say why the runs cannot be compared.
+
+`compare`, the report and the viewer all get their p here.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -16,10 +20,10 @@ from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import InputError, NotComparableError
 from rolleval.results import CONTINUOUS_METRICS, Record, better_sign, bounded_interval, is_continuous
 from rolleval.runs.run import Run, open_run
-from rolleval.scoring.statistics import Cluster, continuous_difference, difference, mcnemar
+from rolleval.scoring.statistics import Cluster, continuous_difference, difference, holm, mcnemar
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, run_digest
-from rolleval.store.samples import sample_tables, slots_of
+from rolleval.store.run_tables import sample_tables, slots_of
 
 Numbers = NDArray[np.int64]
 
@@ -254,3 +258,32 @@ def finished_run(store: Store, reference: str, metric: str) -> Run:
     if (methods) and run.result.method not in methods:
         raise InputError(f"{metric} needs --method {' or '.join(methods)}, and run {run.id} used {run.result.method}")
     return run
+
+
+class Scope(NamedTuple):
+    """The run and the rows that one difference is about. `dimension` is None for a whole benchmark."""
+
+    run: int
+    benchmark: str
+    dimension: str | None = None
+    value: str = ""
+
+
+def differences_from(baseline: Run, paired: Mapping[tuple[int, str], Pairs]) -> dict[Scope, Difference]:
+    """Test each run's rows against the baseline's. `paired` has them by the run's number and the benchmark.
+
+    Holm's correction is made among the overall differences, and among those of all groups, whichever are shown.
+    """
+    overall = {}
+    by_group = {}
+    for (number, name), pairs in paired.items():
+        overall[Scope(number, name)] = pairs.difference()
+        for dimension in baseline.result.benchmarks[name].groups:
+            for value, group in pairs.by(dimension):
+                by_group[Scope(number, name, dimension, value)] = group.difference()
+    return _corrected(overall) | _corrected(by_group)
+
+
+def _corrected(family: Mapping[Scope, Difference]) -> dict[Scope, Difference]:
+    adjusted = holm([difference.p for difference in family.values()])
+    return {scope: family[scope].model_copy(update={"p_holm": p}) for scope, p in zip(family, adjusted, strict=True)}

@@ -20,12 +20,11 @@ from rolleval.store import batches, datasets, parquet
 from rolleval.store.answer_files import check_types, key_array
 from rolleval.store.answers import Answer, EpochRecord
 from rolleval.store.attempts import LossRecord
+from rolleval.store.checks import CheckRecord, Fingerprint, KeyCheck, OutageNote
 from rolleval.store.files import Store
-from rolleval.store.fingerprints import CheckRecord, Fingerprint, OutageNote
-from rolleval.store.key_checks import KeyCheck
 from rolleval.store.leaderboards import Leaderboard
 from rolleval.store.manifest import Manifest, PinnedSubset, ScoringConfig
-from rolleval.store.retried import read_retried, retried_path
+from rolleval.store.run_tables import read_retried, retried_path
 from rolleval.store.runs import PRUNED_FILE
 
 T = TypeVar("T")

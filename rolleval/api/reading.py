@@ -80,7 +80,7 @@ def compare(
     `public` is a table of public scores, for RS-I. Every row that has flipped is written to the CSV file `flipped`.
     """
     from rolleval.analysis import comparison
-    from rolleval.analysis.robustness import read_public_scores
+    from rolleval.analysis.arxivroll_scores import read_public_scores
     from rolleval.report.tables import csv_writer
 
     if len(runs) < (2 if flipped else 1):
@@ -156,7 +156,7 @@ def export(
     from rolleval.report import export as formats
     from rolleval.report.run_result import incomplete_notice, retry_notice
     from rolleval.report.submission import write_submission
-    from rolleval.store.samples import sample_tables
+    from rolleval.store.run_tables import sample_tables
 
     format = format or ("mera" if add_to else _FORMATS_BY_SUFFIX.get(Path(output).suffix.lower(), "jsonl"))
     _check_choice("the format", format, ExportFormat)
@@ -190,9 +190,9 @@ def write_report(
     With `figures`, each of its figures is also saved into that folder. The default run is the latest.
     """
     from rolleval.pipeline.prepare import check_mlflow
+    from rolleval.report.html.charts import collected_figures
     from rolleval.report.html.figure_files import save_figures
     from rolleval.report.html.page import report_page
-    from rolleval.report.html.rendering import collected_figures
     from rolleval.report.tracking import log_to_mlflow
 
     for format in figure_formats:

@@ -26,7 +26,7 @@ from rolleval.report.terminal import make_console, print_blocks
 from rolleval.results import ImportSummary, PickResult, WrittenPrompts
 from rolleval.runs.run import Run, open_run
 from rolleval.store.files import open_store
-from rolleval.store.samples import sample_tables
+from rolleval.store.run_tables import sample_tables
 from rolleval.text import counted
 
 log = logging.getLogger(__name__)
@@ -131,7 +131,7 @@ def write_prompts(config: RunConfig, output: Location, *, reasoning_model: bool 
 
     `reasoning_model` writes what OpenAI's reasoning models accept. By default the model's name decides.
     """
-    from rolleval.exchange.requests import draft_for_files, write_requests
+    from rolleval.exchange.request_files import draft_for_files, write_requests
 
     draft = draft_for_files(config)
     with sink(os.fspath(output), "--output") as file:

@@ -65,8 +65,8 @@ def compare(
     json: JsonFlag = False,
 ) -> int:
     """Compare runs on the rows that they share, and show each one's trend over releases."""
+    from rolleval.analysis.arxivroll_scores import place_among_published
     from rolleval.analysis.comparison import check_gate
-    from rolleval.analysis.published import place_among_published
     from rolleval.report.comparison import comparison_blocks, comparison_figures
     from rolleval.report.rankings import published_blocks, published_figures
 

@@ -12,7 +12,6 @@ from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 import rolleval
 from rolleval.cli import (
     analysis_commands,
-    cluster_commands,
     data_commands,
     exchange_commands,
     report_commands,
@@ -22,8 +21,8 @@ from rolleval.cli import (
     snapshot_commands,
     steering_commands,
 )
+from rolleval.cli.flags import unknown_flag
 from rolleval.cli.output import BAD_INPUT, INCOMPLETE, notices
-from rolleval.cli.unknown_flags import unknown_flag
 from rolleval.errors import HubUnavailableError, RollevalError
 from rolleval.report.terminal import NoticeHandler, say
 
@@ -41,7 +40,7 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
     run_commands.resume,
     run_commands.retry,
     run_commands.rescore,
-    cluster_commands.merge,
+    run_commands.merge,
     result_commands.runs,
     result_commands.show,
     steering_commands.stop,
@@ -67,7 +66,7 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
 for index, command in enumerate(_COMMANDS):
     app.command(command, name=command.__name__.rstrip("_"), sort_key=index)
 submit = App(name="submit", help="Hand a run to a cluster's scheduler.", sort_key=len(_COMMANDS))
-submit.command(cluster_commands.slurm)
+submit.command(run_commands.slurm)
 app.command(submit)
 snapshot = App(name="snapshot", help="Build a fresh snapshot from new arXiv papers.", sort_key=len(_COMMANDS) + 1)
 snapshot.command(snapshot_commands.harvest, sort_key=0)

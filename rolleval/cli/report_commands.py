@@ -73,7 +73,7 @@ def view(
 
     It makes a login and prints the way in, unless PREFECT_SERVER_API_AUTH_STRING states one.
     """
-    from rolleval.cli.way_in import print_login
+    from rolleval.cli.login_notice import print_login
     from rolleval.report.viewer.pages import Viewer
     from rolleval.report.viewer.server import entry_link, viewer_server
     from rolleval.service.watch import read_watch

@@ -24,7 +24,7 @@ from rolleval.report.terminal import say, terminal_table
 from rolleval.results import RunState, RunSummary
 from rolleval.runs.run import Run, open_run
 from rolleval.store import runs as stored_runs
-from rolleval.store.heartbeats import current_result
+from rolleval.store.attempts import current_result
 from rolleval.store.leaderboards import read_leaderboard
 from rolleval.text import dollars_or_dash, excerpt, printable
 
@@ -91,7 +91,7 @@ def show(
     if format in ("text", "json") and not leaderboard:
         return output.present(result, as_json=format == "json")
 
-    from rolleval.analysis.published import place_among_published
+    from rolleval.analysis.arxivroll_scores import place_among_published
     from rolleval.report.rankings import published_blocks, published_figures
 
     tables = place_among_published([result], leaderboard, None) if leaderboard else []

@@ -121,7 +121,7 @@ def serve(
     It makes a login and prints the way in, unless PREFECT_SERVER_API_AUTH_STRING states one.
     With PREFECT_API_URL set, it joins that server instead of starting one.
     """
-    from rolleval.cli.way_in import print_login
+    from rolleval.cli.login_notice import print_login
     from rolleval.flows import commands
 
     def announce(ready: commands.Ready) -> None:

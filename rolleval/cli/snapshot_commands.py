@@ -26,8 +26,8 @@ def harvest(
     Exit status: 0 done, 1 cut short, 2 bad input.
     """
     from rolleval.control import Stop
-    from rolleval.snapshots.harvest import harvesting
-    from rolleval.snapshots.harvest.arxiv import HarvestStoppedError
+    from rolleval.snapshots import harvesting
+    from rolleval.snapshots.arxiv import HarvestStoppedError
 
     settings = validated(HarvestSettings, given, {"first": "--from", "last": "--until"})
     try:

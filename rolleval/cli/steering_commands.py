@@ -17,7 +17,7 @@ from rolleval.report.terminal import say
 from rolleval.results import Pruning
 from rolleval.runs.listing import listed_run
 from rolleval.runs.run import open_run
-from rolleval.store import heartbeats, runs
+from rolleval.store import attempts, runs
 from rolleval.store.files import Store
 from rolleval.text import byte_size, counted, excerpt
 
@@ -37,11 +37,11 @@ def stop(
     """Stop a run from any machine. It waits for the replies in flight and saves them, and can be resumed."""
     opened = store_at(store)
     manifests = [runs.find_run(opened, run)] if run == "latest" else list(runs.find_runs(opened, run))
-    found = ((manifest, heartbeats.active_heartbeats(opened, manifest.run_id)) for manifest in manifests)
+    found = ((manifest, attempts.active_heartbeats(opened, manifest.run_id)) for manifest in manifests)
     manifest, active = next((pair for pair in found if pair[1]), (manifests[0], []))
     run_id = manifest.run_id
     if active:
-        heartbeats.request_stop(opened, run_id, active)
+        attempts.request_stop(opened, run_id, active)
         say(output.notices, f"Run {run_id} has been asked to stop, once its replies in flight are saved.", "dim")
     else:
         say(output.notices, f"Run {run_id} is not running.", "dim")
@@ -49,10 +49,10 @@ def stop(
         time.sleep(_POLL_SECONDS)
         # A job part may have started meanwhile.
         earlier = {heartbeat.attempt for heartbeat in active}
-        active = heartbeats.active_heartbeats(opened, run_id)
+        active = attempts.active_heartbeats(opened, run_id)
         if any(heartbeat.attempt not in earlier for heartbeat in active):
-            everyone = heartbeats.read_heartbeats(opened, run_id)
-            heartbeats.request_stop(opened, run_id, everyone)
+            everyone = attempts.read_heartbeats(opened, run_id)
+            attempts.request_stop(opened, run_id, everyone)
     result = open_run(opened, run_id).result
     if json:
         output.print_json(result.model_dump(mode="json"))
@@ -69,7 +69,7 @@ def delete(
     json: JsonFlag = False,
 ) -> int:
     """Delete runs with their samples and reports. Their answers stay, so running them again costs nothing."""
-    from rolleval.pipeline.housekeeping.deleting import check_idle, delete_runs, runs_to_delete
+    from rolleval.pipeline.deleting import check_idle, delete_runs, runs_to_delete
 
     if not references:
         raise InputError("say which runs to delete; `rolleval runs` lists them")
@@ -99,7 +99,7 @@ def prune(
     json: JsonFlag = False,
 ) -> int:
     """Say what takes a store's space, and free what nothing needs or what can be rebuilt without asking a model."""
-    from rolleval.pipeline.housekeeping import deleting, pruning
+    from rolleval.pipeline import deleting, pruning
 
     opened = store_at(store)
     freed = 0

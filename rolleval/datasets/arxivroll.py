@@ -7,10 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import product
+from itertools import chain, product, zip_longest
 from pathlib import PurePosixPath
 
-from rolleval.datasets import passages
 from rolleval.datasets.benchmark import (
     DATE,
     PAPER,
@@ -71,6 +70,10 @@ _OTHER_SPLIT = re.compile(r"(test|validation|dev)(_.*)?")
 _INVERSES = {"BCA": "CAB", "CAB": "BCA"}
 _SUBSTITUTE_DRAWS = 16
 
+_PIECES = re.compile(r"(.*?)\*\*A\*\*:(.*?)\*\*B\*\*:(.*?)\*\*C\*\*:(.*)", re.DOTALL)
+# The benchmark spells its mask so.
+_MASK = "<|MaskedSetence|>"
+
 
 class _Faults(KnownFaults):
     def true_option(self, subset: str, row: Row) -> str:
@@ -126,12 +129,12 @@ class ArxivRoll(Benchmark):
         options = [row.inputs[letter] for letter in row.letters]
         if subset[-1] == "p":
             # The options are unrelated passages, and the one that is easiest to predict anywhere must not win by that.
-            texts = tuple(map(passages.as_sentences, options))
-            return OptionTexts(passages.as_sentences(inputs["context"]), texts, "unconditional")
+            texts = tuple(map(as_sentences, options))
+            return OptionTexts(as_sentences(inputs["context"]), texts, "unconditional")
         if subset[-1] == "s":
-            rebuilt = passages.fill_holes(inputs["shuffled_text"], options)
+            rebuilt = fill_holes(inputs["shuffled_text"], options)
         else:
-            rebuilt = passages.fill_holes(inputs["text_candidates"], options, inputs["text_with_holes"])
+            rebuilt = fill_holes(inputs["text_candidates"], options, inputs["text_with_holes"])
         return OptionTexts("", tuple(rebuilt), "none") if rebuilt else None
 
     def groups(self, subset: str, row: Row) -> dict[str, str]:
@@ -297,3 +300,32 @@ def _substitute(passage: str, taken: list[str], rows: Sequence[tuple[Row, str]],
     while disordered in texts:
         disordered += " …"
     return disordered
+
+
+def plain_text(text: str) -> str:
+    return " ".join(text.split())
+
+
+def as_sentences(text: str) -> str:
+    """Turn a piece of a passage back into running text, for `--method text`.
+
+    The authors' pieces lack their last full stop, except the one that ends the passage, and the one that opens it may
+    keep its line break. Either would give the order away, so every piece gets single spaces and exactly one full stop.
+    """
+    return plain_text(text).rstrip(" .,;:!?…") + "."
+
+
+def fill_holes(marked_pieces: str, orders: Sequence[str], text_with_holes: str = _MASK * 3) -> list[str] | None:
+    """Put three pieces into the holes of a text, once for each order. Returns None if they do not fit."""
+    match = _PIECES.fullmatch(marked_pieces)
+    around = text_with_holes.split(_MASK)
+    if not match or len(around) != 4 or any(sorted(order) != ["A", "B", "C"] for order in orders):
+        return None
+    pieces = dict(zip("ABC", map(as_sentences, match.groups()[1:]), strict=True))
+    around[0] = f"{match[1]} {around[0]}"
+    # A full stop that follows a hole belongs to the piece, which has its own by now.
+    around[1:] = [re.sub(r"\A\s*\.+(?=\s|\Z)", "", text) for text in around[1:]]
+    return [
+        plain_text(" ".join(chain(*zip_longest(around, [pieces[name] for name in order], fillvalue=""))))
+        for order in orders
+    ]

@@ -19,7 +19,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rolleval.datasets.benchmark import BrokenRowError, RawRow
-from rolleval.datasets.encoding import open_text
 from rolleval.datasets.fields import (
     HALF_A_PAIR,
     MAX_NESTING,
@@ -31,6 +30,7 @@ from rolleval.datasets.fields import (
     folded,
     quoted,
 )
+from rolleval.datasets.text_files import open_text
 from rolleval.errors import InputError
 from rolleval.text import excerpt
 

@@ -16,8 +16,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNot
 from rolleval.datasets import folders
 from rolleval.datasets.benchmark import Benchmark
 from rolleval.datasets.file_formats import LocalFile
-from rolleval.datasets.hub_errors import NotOnHubError, explain_hub_errors
-from rolleval.datasets.hub_retries import call_with_retries, is_passing_status
+from rolleval.datasets.hub_faults import NotOnHubError, call_with_retries, explain_hub_errors, is_passing_status
 from rolleval.datasets.pinning import Offer, Snapshot
 from rolleval.errors import InputError
 from rolleval.text import excerpt

@@ -9,8 +9,7 @@ from modelscope_hub import HubApi
 from rolleval.datasets import folders
 from rolleval.datasets.benchmark import Benchmark
 from rolleval.datasets.file_formats import LocalFile
-from rolleval.datasets.hub_errors import explain_hub_errors
-from rolleval.datasets.hub_retries import call_with_retries
+from rolleval.datasets.hub_faults import call_with_retries, explain_hub_errors
 from rolleval.datasets.pinning import Offer, Snapshot
 from rolleval.store.files import unique_name
 from rolleval.store.manifest import digest_of

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -17,12 +18,14 @@ import orjson
 import pyarrow as pa
 
 from rolleval.config import SourceOptions
-from rolleval.datasets.benchmark import SHOTS_SPLIT, Benchmark, BrokenRowError, RawRow, Row
-from rolleval.datasets.encoding import open_text
+from rolleval.datasets.benchmark import SHOTS_SPLIT, Benchmark, BrokenRowError, RawRow, Row, options_of
 from rolleval.datasets.fields import HALF_A_PAIR, MAX_ROW_CHARS, folded
 from rolleval.datasets.file_formats import LocalFile, RowReader, open_rows
 from rolleval.datasets.own.benchmark import OwnSet
-from rolleval.datasets.own.rows import OwnReading
+from rolleval.datasets.own.keys import WAYS, has_misplaced_label
+from rolleval.datasets.own.options import SEPARATORS
+from rolleval.datasets.own.rows import FILE_NAME, OwnReading, subject_group_of
+from rolleval.datasets.text_files import open_text
 from rolleval.errors import InputError
 from rolleval.processes.pool import ProcessPool
 from rolleval.store import datasets, parquet
@@ -332,3 +335,46 @@ def _split_into_files(rows: Iterable[StoredRow]) -> Iterator[list[StoredRow]]:
             size = 0
     if of_file:
         yield of_file
+
+
+def checked_pin(store: Store, benchmark: Benchmark, subset: PinnedSubset, location: str) -> PinnedSubset:
+    """Return the pin as today's reader would make it, or refuse it if its rows may have been misread.
+
+    A run with `--data` reads the files again. One without it has only the pinned rows, so those are searched for the
+    marks that each known misreading leaves.
+    """
+    if not isinstance(benchmark, OwnSet) or subset.own_reader_version == OWN_READER_VERSION:
+        return subset
+    name = benchmark.name
+    if _may_be_misread(benchmark, subset, list(pinned_rows(store, name, subset))):
+        command = shlex.join(["rolleval", "fetch", name, "--data", f"{name}={location}", "--store", store.uri])
+        raise InputError(
+            f"the stored rows of {name} were read by an earlier release, which may have got their options or keys "
+            f"wrong. Read them again, with any --columns that they need: {command}"
+        )
+    group = subject_group_of(subset.columns, has_subject_files=FILE_NAME in subset.columns)
+    return subset.model_copy(update={"subject_group": group})
+
+
+def _may_be_misread(benchmark: Benchmark, subset: PinnedSubset, rows: Sequence[Row]) -> bool:
+    options = [options_of(benchmark, row) for row in rows]
+    if any(map(has_misplaced_label, options)):
+        return True
+    if "wrong option" in subset.columns.values():
+        return _has_joined_options(rows, options)
+    if subset.columns.get("answer") == f"key ({WAYS['answer_index']})":
+        keys = [
+            (row.letters.index(row.target[0]), texts) for row, texts in zip(rows, options, strict=True) if row.target
+        ]
+        may_be_texts = all(str(index) in texts for index, texts in keys)
+        may_count_from_one = "subject" in subset.columns and all(index for index, _ in keys)
+        return may_be_texts or may_count_from_one
+    return False
+
+
+def _has_joined_options(rows: Sequence[Row], options: Sequence[list[str]]) -> bool:
+    for row, texts in zip(rows, options, strict=True):
+        wrong = [text for letter, text in zip(row.letters, texts, strict=True) if letter != row.target]
+        if len(wrong) == 1 and any(mark in wrong[0] for mark in (*SEPARATORS, ", ", "[")):
+            return True
+    return False

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from rolleval.config import BUILT_IN_PROTOCOLS, Options, RunConfig, validated
 from rolleval.datasets.arxivroll import EVALSCOPE
-from rolleval.datasets.documents import read_document
+from rolleval.datasets.text_files import read_document
 from rolleval.errors import InputError, did_you_mean
 from rolleval.store.manifest import Aggregation, Normalisation, Protocol, TaskRules
 

@@ -18,15 +18,12 @@ from rolleval.config import BUILT_IN_PROTOCOLS, DataConfig, Hub, RunConfig
 from rolleval.datasets import catalog, folders
 from rolleval.datasets.benchmark import Benchmark, has_shots, rotations_of, split_of
 from rolleval.datasets.catalog import HOME_BUILT, benchmark_named, dataset_names
-from rolleval.datasets.earlier_pins import checked_pin
-from rolleval.datasets.hub_errors import NotOnHubError
-from rolleval.datasets.hub_retries import HUB_TITLES
+from rolleval.datasets.folders import usual_settle_seconds
+from rolleval.datasets.hub_faults import HUB_TITLES, NotOnHubError
 from rolleval.datasets.own.benchmark import OwnSet
-from rolleval.datasets.own_shots import fetch_own_shots, own_shots
-from rolleval.datasets.pinning import FILE_ROWS, Offer, PinnedBenchmark, pin, pinned_rows
-from rolleval.datasets.selection import selected_subset
-from rolleval.datasets.settling import usual_settle_seconds
-from rolleval.datasets.shots import SubjectShots, count_questions, usable_shots
+from rolleval.datasets.pinning import FILE_ROWS, Offer, PinnedBenchmark, checked_pin, pin, pinned_rows
+from rolleval.datasets.selected_rows import selected_subset
+from rolleval.datasets.shots import SubjectShots, count_questions, fetch_own_shots, own_shots, usable_shots
 from rolleval.errors import HubUnavailableError, InputError, did_you_mean
 from rolleval.processes.pool import ProcessPool, process_pool
 from rolleval.store import datasets, leases, parquet

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,25 +12,22 @@ from typing import Any, NamedTuple
 import orjson
 
 from rolleval.config import BUILT_IN_PROTOCOLS, RunConfig, flag_of, validated
+from rolleval.control import Stop
 from rolleval.datasets.benchmark import Message
 from rolleval.datasets.protocols import protocol_named
 from rolleval.errors import InputError
-from rolleval.exchange.authors import Author, other_models
-from rolleval.exchange.chat_templates import conversation_in
-from rolleval.exchange.refusals import Refusal, doubted_refusals
-from rolleval.exchange.reply_files import Reply, lines_of, reply_files
-from rolleval.exchange.requests import RequestId, draft_for_files, for_reasoning_model
+from rolleval.exchange.reply_files import Author, Reply, conversation_in, lines_of, other_models, reply_files
+from rolleval.exchange.request_files import RequestId, draft_for_files, for_reasoning_model
 from rolleval.models.dialect import Dialect, PromptNeeds
-from rolleval.models.model import CacheKeys, Prompt, as_one_text
+from rolleval.models.model import CacheKeys, Model, Prompt, as_one_text
 from rolleval.models.responses import Cause, Completion, Fault, reinterpret_without_quotes
-from rolleval.models.retries import AnswerMaker, final_outcome
+from rolleval.models.retries import AnswerMaker, CircuitBreaker, Workload, final_outcome
 from rolleval.pipeline.prepare import record_run, shared_run
 from rolleval.results import ImportSummary, Skipped
 from rolleval.runs.prompts import Prompts, shards_of
 from rolleval.runs.run import Run
-from rolleval.store.answer_files import key_array, write_answers
-from rolleval.store.answers import Answer, Partition, State, record_epoch, without_cost
-from rolleval.store.spool import AnswerSpool
+from rolleval.store.answer_files import AnswerSpool, key_array, write_answers
+from rolleval.store.answers import Answer, Partition, State, record_epoch, reply_limit_in, without_cost
 from rolleval.text import counted, excerpt
 
 _SETTINGS = ("temperature", "max_tokens", "extra_body")
@@ -40,6 +37,9 @@ _REFUSAL_ADVICE = (
     "Mend the requests and send them again. If a setting was refused, see --max-tokens, and --reasoning-model of "
     "`rolleval prompts`. If this is a batch's error file, import it together with the batch's output."
 )
+
+_OF_ERRORS = 1
+_OF_REPLIES = 2
 
 
 class _Wanted(NamedTuple):
@@ -451,3 +451,43 @@ def _text_hash(reply: Reply) -> int:
 def _as_flags(settings: dict[str, Any]) -> str:
     pairs = ((flag_of(name), json.dumps(value, ensure_ascii=False)) for name, value in settings.items())
     return shlex.join(word for pair in pairs for word in pair)
+
+
+class Refusal(NamedTuple):
+    fault: Fault
+    prompt_bytes: int
+    was_rejected_earlier: bool
+
+
+def doubted_refusals(model: Model, refusals: Mapping[str, Refusal], *, stored: int, replies: int) -> set[str]:
+    """Return the cache keys of the refusals that a run which asks directly would not count as wrong answers.
+
+    `stored` is the number of the run's replies that the store had, and `replies` the number of those in the files.
+    """
+    if not stored and not replies:
+        return set(refusals)
+    breaker = CircuitBreaker(model, Workload(replies + len(refusals), stored, 0, 0), Stop())
+    # A file's order means nothing, so any reply in it counts as having followed the refusals.
+    for _ in range(replies):
+        breaker.on_reply(0, _OF_REPLIES)
+    doubted = set()
+    for key, refusal in refusals.items():
+        if _would_be_sent_again(model, refusal, have_others_passed=replies > 0):
+            doubted.add(key)
+            continue
+        breaker.on_rejection(refusal.fault, refusal.prompt_bytes, was_rejected_earlier=True)
+        if refusal.fault.cause is Cause.REQUEST and not refusal.was_rejected_earlier:
+            breaker.on_unexplained_rejection(refusal.fault, key, _OF_ERRORS)
+    breaker.on_finish()
+    return doubted | {key for key in refusals if breaker.doubts(key)}
+
+
+def _would_be_sent_again(model: Model, refusal: Refusal, *, have_others_passed: bool) -> bool:
+    """Tell whether a refusal is of a setting, which the request loop would change."""
+    dialect = Dialect(model.settings, model.kind, streams=False)
+    demands = PromptNeeds(refusal.prompt_bytes)
+    usual = dialect.settings_for(demands)
+    if not dialect.adapt(refusal.fault.own_words, usual, demands):
+        return False
+    # A setting that other rows have passed with is not at fault, except for a limit that a long prompt has no room for.
+    return not have_others_passed or reply_limit_in(dialect.settings_for(demands)) != reply_limit_in(usual)

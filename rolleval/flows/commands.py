@@ -18,7 +18,7 @@ from rolleval.processes.logins import login_file
 from rolleval.processes.runtime import rare_garbage_collection
 from rolleval.results import Deployed, PickResult, Previews, RollResult
 from rolleval.scoring.score_warnings import protocol_warnings
-from rolleval.service.pick.entries import entries_of
+from rolleval.service.pick import entries_of
 from rolleval.service.pools import Pool
 from rolleval.service.roll import Roll
 from rolleval.service.watch import Watch, WatchedModel, read_watch, without_a_file
@@ -146,7 +146,7 @@ def serve(path: Path | None, addresses: Addresses, on_ready: Callable[[Ready], N
     watch = read_watch(path) if path else without_a_file()
     open_store(watch.store, create=True)
 
-    from rolleval.flows import deployments, links, service
+    from rolleval.flows import deployments, serving, ui
     from rolleval.report.viewer.pages import Viewer
     from rolleval.report.viewer.server import viewer_server
 
@@ -154,7 +154,7 @@ def serve(path: Path | None, addresses: Addresses, on_ready: Callable[[Ready], N
         viewer.show_stores(current.stores)
         return deployments.deploy(
             current,
-            service.local_pool(),
+            serving.local_pool(),
             _pool_name(watch),
             # Flow runs start in a temporary folder, where a relative default path would name another store.
             {"ROLLEVAL_STORE": watch.store},
@@ -163,17 +163,17 @@ def serve(path: Path | None, addresses: Addresses, on_ready: Callable[[Ready], N
 
     viewer = Viewer(watch.stores)
     with ExitStack() as stack:
-        server, login, entry_link = stack.enter_context(service.service_server(addresses.host, addresses.port))
+        server, login, entry_link = stack.enter_context(serving.service_server(addresses.host, addresses.port))
         viewing = stack.enter_context(ExitStack())
         listening = viewing.enter_context(
             viewer_server(viewer, addresses.host, addresses.viewer_port, login, entry_link)
         )
         viewer_url = addresses.viewer_url or listening.address
         for store in watch.stores:
-            stack.callback(links.withdraw_viewer, store)
+            stack.callback(ui.withdraw_viewer, store)
         deployed = apply(watch)
-        with service.worker(deployed.work_pool) as worker:
-            on_ready(Ready(deployed, links.ui_address(), viewer_url, listening))
+        with serving.worker(deployed.work_pool) as worker:
+            on_ready(Ready(deployed, ui.ui_address(), viewer_url, listening))
             modified_at = _modified_at(path)
             while True:
                 time.sleep(_TICK_SECONDS)

@@ -1,24 +1,27 @@
-"""Create or update a watch file's work pool and deployments. What an operator has paused stays paused."""
+"""Create or update a watch file's work pool, deployments and automations. What is paused stays paused."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import timedelta
 from importlib.metadata import version
 from uuid import UUID
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate, WorkPoolUpdate
-from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions
+from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions, StateType
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from pydantic import ValidationError
 
 from rolleval.config import Options
 from rolleval.errors import InputError
-from rolleval.flows.automations import apply_automations
-from rolleval.flows.links import announce_viewer, ui_link
+from rolleval.flows.endings import PAUSED_EVENT
 from rolleval.flows.prefect_api import HEARTBEAT_SECONDS, TAG
+from rolleval.flows.ui import announce_viewer, ui_link
 from rolleval.results import Deployed
 from rolleval.service import forms
 from rolleval.service.pools import Pool
@@ -31,6 +34,13 @@ _DEPLOYMENTS: dict[str, tuple[type[Options], str]] = {
     "roll": (forms.RollForm, "Look for new rows, evaluate each listed model on them, and update the leaderboard."),
     "rescore": (forms.RescoreForm, "Score a run again from its stored replies, perhaps with a judge."),
 }
+
+_CRASHED_AFTER = timedelta(seconds=75)
+_RESUMED_AFTER = timedelta(seconds=90)
+_SIGNS_OF_LIFE = (
+    *("heartbeat", "Completed", "Failed", "Cancelled"),
+    *("Scheduled", "AwaitingRetry", "Pending", "Paused", "Suspended"),
+)
 
 
 def deploy(
@@ -129,3 +139,43 @@ def _schedules(cron: CronSchedule | None, known: DeploymentResponse | None) -> l
         return kept
     is_active = all(entry.active for entry in earlier if entry.slug == _SCHEDULE_SLUG)
     return [DeploymentScheduleCreate(schedule=cron, active=is_active, slug=_SCHEDULE_SLUG), *kept]
+
+
+def apply_automations(client: SyncPrefectClient) -> None:
+    """Tell the Prefect server what to do when a flow run's heartbeats stop, or the run would stay Running for ever."""
+    has_our_tag = {"prefect.resource.role": "tag", "prefect.resource.id": f"prefect.tag.{TAG}"}
+    crash = ChangeFlowRunState(state=StateType.CRASHED, message="Its heartbeats stopped.")
+    resume = ChangeFlowRunState(state=StateType.SCHEDULED, name="AwaitingRetry", message="Resuming after a crash.")
+    for automation in (
+        _on_silence("mark a silent run as crashed", [has_our_tag], (*_SIGNS_OF_LIFE, "Crashed"), _CRASHED_AFTER, crash),
+        # A run that crashes before its first heartbeat would do so again, and is left alone.
+        _on_silence(
+            "resume a crashed run",
+            [has_our_tag, {"prefect.resource.role": "deployment"}],
+            (*_SIGNS_OF_LIFE, "Cancelling"),
+            _RESUMED_AFTER,
+            resume,
+        ),
+    ):
+        known = client.read_automations_by_name(automation.name)
+        if not known:
+            client.create_automation(automation)
+        elif (known[0].trigger, known[0].actions) != (automation.trigger, automation.actions):
+            # Only a changed one is updated, since an update makes the server forget the heartbeats that it waits for.
+            client.update_automation(known[0].id, automation.model_copy(update={"enabled": known[0].enabled}))
+
+
+def _on_silence(
+    name: str, related: list[dict[str, str]], expected: tuple[str, ...], within: timedelta, action: ChangeFlowRunState
+) -> AutomationCore:
+    trigger = {
+        "match": {"prefect.resource.id": "prefect.flow-run.*"},
+        "match_related": related,
+        "after": {"prefect.flow-run.heartbeat"},
+        "expect": {PAUSED_EVENT, *(f"prefect.flow-run.{event}" for event in expected)},
+        "for_each": {"prefect.resource.id"},
+        "posture": Posture.Proactive,
+        "threshold": 1,
+        "within": within,
+    }
+    return AutomationCore(name=f"rolleval: {name}", trigger=EventTrigger.model_validate(trigger), actions=[action])

@@ -4,23 +4,28 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, TypeAlias, TypeVar
+from itertools import pairwise
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import prefect
-from prefect import Flow, State
+from prefect import Flow, State, get_client
+from prefect.events import emit_event
 from prefect.exceptions import Pause
-from prefect.states import Cancelled, Failed
+from prefect.states import Cancelled, Failed, Suspended
 
 from rolleval.advice import how_to_go_on, reason_of, with_remedy
 from rolleval.control import Stop
 from rolleval.errors import RollevalError
 from rolleval.flows.prefect_api import TAG
+from rolleval.flows.ui import end_abandoned_tasks, flow_run_id
 from rolleval.results import RunResult
 
 T = TypeVar("T")
 Ending: TypeAlias = T | State[Any]
 
 _outcome: ContextVar[Future[Any]] = ContextVar("outcome")
+
+PAUSED_EVENT = "rolleval.flow-run.paused"
 
 
 class IncompleteRunError(RollevalError):
@@ -82,3 +87,32 @@ def failed_state(error: RollevalError) -> State[Any]:
 
 def why_incomplete(result: RunResult) -> str:
     return with_remedy(reason_of(result))
+
+
+def end_as_paused() -> NoReturn:
+    """End this process's work on a flow run, and leave the flow run's state to whoever has paused it."""
+    state = None
+    with suppress(Exception), get_client(sync_client=True) as client:  # The answers are saved in any case.
+        state = client.read_flow_run(flow_run_id()).state
+        if state and state.is_paused():
+            end_abandoned_tasks(Cancelled(message="Paused in Prefect."))
+            # Only a suspended flow run gets a new process when it is resumed.
+            if not state.state_details.pause_reschedule:
+                client.set_flow_run_state(flow_run_id(), _suspended_like(state), force=True)
+        # Heartbeats have gone on since the pause, and the automations must not take their end for a crash.
+        emit_event(PAUSED_EVENT, {"prefect.resource.id": f"prefect.flow-run.{flow_run_id()}"})
+    raise Pause(state=state)
+
+
+def restore_lost_pause(states: list[State[Any]]) -> bool:
+    """Pause a flow run again if it was taken for crashed while paused, as when its worker died just then."""
+    endings = [(pause, after) for pause, after in pairwise(states) if pause.is_paused()]
+    if not (endings and endings[-1][1].is_crashed()):
+        return False
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_state(flow_run_id(), _suspended_like(endings[-1][0]), force=True)
+    return True
+
+
+def _suspended_like(pause: State[Any]) -> State[Any]:
+    return Suspended(pause_expiration_time=pause.state_details.pause_timeout)

@@ -17,7 +17,7 @@ from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.endings import Ending, IncompleteRunError, ending_of, record_outcome, run_flow
 from rolleval.flows.prefect_api import has_ui
 from rolleval.flows.prefect_internals import untagged_tasks
-from rolleval.flows.run_page import RunPage, page_link, watch_for_cancellation
+from rolleval.flows.ui import RunPage, page_link, watch_for_cancellation
 from rolleval.pipeline.attempt import OPEN_UNITS, Attempt, as_current, current_attempt
 from rolleval.pipeline.selection import Selection
 from rolleval.pipeline.unit import Unit

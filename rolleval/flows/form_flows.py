@@ -21,11 +21,10 @@ from rolleval.control import Stop
 from rolleval.errors import InputError, NoSuchRunError, RollevalError
 from rolleval.flows import evaluate as evaluating
 from rolleval.flows import roll as rolling
-from rolleval.flows.endings import IncompleteRunError
-from rolleval.flows.pausing import end_as_paused, restore_lost_pause
+from rolleval.flows.endings import IncompleteRunError, end_as_paused, restore_lost_pause
 from rolleval.flows.prefect_api import TAG
 from rolleval.flows.prefect_internals import is_generated_name, leave_out_closing_traceback
-from rolleval.flows.run_page import (
+from rolleval.flows.ui import (
     copy_log_to_prefect,
     end_abandoned_tasks,
     flow_run_id,
@@ -43,7 +42,7 @@ from rolleval.report.run_result import extent_note
 from rolleval.results import Notice
 from rolleval.runs.run import Run, open_run
 from rolleval.secrets import is_same_url
-from rolleval.service import form_config, forms
+from rolleval.service import forms
 from rolleval.service.roll import Roll
 from rolleval.service.roll_plan import rows_for
 from rolleval.service.watch import Watch, watch_of_worker
@@ -123,7 +122,7 @@ def _note_crashes(watch: Watch, states: list[State[Any]]) -> None:
 
 
 def _evaluate(watch: Watch, form: forms.EvaluateForm, runner: Runner) -> Any:
-    model = form_config.model_for(form, watch)
+    model = forms.model_for(form, watch)
     config = _with_typed_labels(config_with_keys(model))
     # The run is claimed under the flow run's id, so that Prefect's Retry button resumes the same run.
     store = open_store(config.store, create=True)
@@ -136,7 +135,7 @@ def _evaluate(watch: Watch, form: forms.EvaluateForm, runner: Runner) -> Any:
         check_resumable(run)
     else:
         draft = draft_run(config, pinned=rows_for(config, watch), checkpoint=model.training_step)
-        form_config.check_size(draft, draft.models, is_confirmed=form.without_cap)
+        forms.check_size(draft, draft.models, is_confirmed=form.without_cap)
         run = join_run(store, runs.claim(store, claim, 0, draft.manifest), config)
     record_run(run)
     return _run_attempt("evaluate", run, run.models, runner)
@@ -153,13 +152,13 @@ def _with_typed_labels(config: RunConfig) -> RunConfig:
 
 def _rescore(watch: Watch, form: forms.RescoreForm, runner: Runner) -> Any:
     stored = replace(_run_named(form.run, watch), sends_stored_headers=False)
-    changes, api_key = form_config.judge_for(form, watch, stored.scoring_config.judge)
+    changes, api_key = forms.judge_for(form, watch, stored.scoring_config.judge)
     run = run_to_rescore(
         stored, changes | {"header": [], "judge_api_key": None if api_key is None else read_secret(api_key)}
     )
     judges = [run.judge] if run.judge else []
     if form.judge != forms.AS_BEFORE:
-        form_config.check_size(run, judges, is_confirmed=form.without_cap)
+        forms.check_size(run, judges, is_confirmed=form.without_cap)
     return _run_attempt("rescore", run, judges, runner)
 
 

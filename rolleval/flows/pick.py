@@ -9,15 +9,13 @@ from prefect import flow
 from rolleval.errors import RollevalError
 from rolleval.flows.endings import Ending, ending_of, record_outcome, run_flow
 from rolleval.flows.prefect_api import has_ui
-from rolleval.flows.run_page import show_card, watch_for_cancellation
+from rolleval.flows.ui import show_card, watch_for_cancellation
 from rolleval.pipeline.prepare import check_models, join_run
 from rolleval.pipeline.runner import Runner
 from rolleval.report.rankings import pick_blocks
 from rolleval.results import PickResult
 from rolleval.runs.run import Run
-from rolleval.service.pick.contest import Contest
-from rolleval.service.pick.contestant import Contestant
-from rolleval.service.pick.entries import PickEntry
+from rolleval.service.pick import Contest, Contestant, PickEntry
 from rolleval.service.roll_plan import claim_run
 from rolleval.store.manifest import digest_of
 from rolleval.tasks.base import pipeline_task

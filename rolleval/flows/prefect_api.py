@@ -10,14 +10,17 @@ import secrets
 import socket
 import sqlite3
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from functools import cache
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from importlib.metadata import version
 from pathlib import Path
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -25,8 +28,7 @@ from rolleval.control import Stop
 from rolleval.errors import InputError, RollevalError
 from rolleval.flows.prefect_internals import TEMPORARY_SERVER_VARIABLES, quiet_console, send_pending_events
 from rolleval.processes.children import HOST, ChildServer, environment_without_keys
-from rolleval.processes.logins import live_login, login_file, new_login
-from rolleval.processes.relay import start_relay
+from rolleval.processes.logins import host_and_port, live_login, login_file, new_login
 from rolleval.processes.runtime import cache_path, changed_environment
 from rolleval.text import excerpt
 
@@ -42,6 +44,8 @@ _STARTUP_SECONDS = 600
 _UNUSED_SERVICES = ("TASK_RUN_RECORDER", "EVENT_PERSISTER", "TRIGGERS")
 
 _has_ui = ContextVar("has_ui", default=True)
+
+_CHUNK_BYTES = 64 << 10
 
 
 def server_command(host: str, port: int) -> list[str]:
@@ -296,3 +300,49 @@ def accepts_our_login(server: OwnServer) -> bool:
 def _address_file() -> Path:
     # The name includes the host's, since machines may share a home folder.
     return cache_path(f"service-{socket.gethostname()}")
+
+
+class _Relay(ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN
+
+
+@cache
+def start_relay(url: str, login: str) -> str:
+    """Return a URL that leads to `url` as long as this user's server with this login is there.
+
+    The relay keeps its own port until this process ends, since a client's background threads may call at any time.
+
+    Prefect's client sends the login with every request, and connects again by itself. Given the server's own address, a
+    run that outlives `rolleval serve` would hand the login and its log to whoever listens there next.
+    """
+    address = host_and_port(url)
+    path = login_file(url)
+
+    class Handler(BaseRequestHandler):
+        def handle(self) -> None:
+            with suppress(OSError), socket.create_connection(address) as server:
+                # The check comes after connecting, or the port could change hands between the two.
+                if live_login(path) == login:
+                    _exchange(self.request, server)
+
+    relay = _Relay((HOST, 0), Handler)
+    threading.Thread(target=relay.serve_forever, name="rolleval-relay", daemon=True).start()
+    return f"http://{HOST}:{relay.server_address[1]}{urlsplit(url).path}"
+
+
+def _exchange(client: socket.socket, server: socket.socket) -> None:
+    requests = threading.Thread(target=_copy, args=(client, server), name="rolleval-relay", daemon=True)
+    requests.start()
+    _copy(server, client)
+    requests.join()
+
+
+def _copy(source: socket.socket, target: socket.socket) -> None:
+    with suppress(OSError):
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for chunk in iter(lambda: source.recv(_CHUNK_BYTES), b""):
+            target.sendall(chunk)
+    # This also ends the copying in the other direction.
+    with suppress(OSError):
+        target.shutdown(socket.SHUT_RDWR)

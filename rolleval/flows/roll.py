@@ -14,10 +14,9 @@ from rolleval.control import Stop
 from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.endings import Ending, ending_of, record_outcome, run_flow
 from rolleval.flows.evaluate import run_as_flow
-from rolleval.flows.links import viewer_address
 from rolleval.flows.prefect_api import has_ui
-from rolleval.flows.run_page import page_link, show_card, watch_for_cancellation
 from rolleval.flows.snapshot import build_as_flow
+from rolleval.flows.ui import page_link, show_card, viewer_address, watch_for_cancellation
 from rolleval.models.local.server import keeping_servers
 from rolleval.pipeline.prepare import check_models, join_run, record_run
 from rolleval.report.rankings import leaderboard_blocks, roll_blocks
@@ -26,12 +25,11 @@ from rolleval.report.tables import Heading
 from rolleval.report.viewer.routes import leaderboard_link
 from rolleval.results import Notice, RollResult
 from rolleval.service.leaderboard import save_pages
-from rolleval.service.months import Month
 from rolleval.service.notifications import notifications_of
 from rolleval.service.roll import Roll
-from rolleval.service.roll_plan import ModelJob, claim_run
+from rolleval.service.roll_plan import ModelJob, Month, claim_run
 from rolleval.snapshots.generator.building import Build
-from rolleval.snapshots.harvest.harvesting import FILE_NAME, harvest, work_folder
+from rolleval.snapshots.harvesting import FILE_NAME, harvest, work_folder
 from rolleval.store.files import Store, open_store
 from rolleval.store.leaderboards import leaderboard_path
 from rolleval.tasks.base import pipeline_task

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import aiohttp
 from yarl import URL
 
-from rolleval.models.streams import StreamedReply
+from rolleval.models.responses import StreamedReply
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=5)
 # Servers close an idle connection after 5 s, and a request that is sent just then would fail.

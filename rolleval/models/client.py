@@ -18,7 +18,7 @@ from rolleval.models.access import Credentials, KeyCommandError
 from rolleval.models.aiohttp_internals import CutError, OversizedError, Transport
 from rolleval.models.dialect import Dialect
 from rolleval.models.model import Model, Prompt, as_one_text
-from rolleval.models.rates import Allowances, allowances_in
+from rolleval.models.rate_limits import Allowances, allowances_in
 from rolleval.models.responses import Cause, Completion, Fault, interpret, parse_body, reinterpret_without_quotes
 from rolleval.text import excerpt
 

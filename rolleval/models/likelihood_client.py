@@ -1,25 +1,46 @@
-"""Ask an endpoint for log-probabilities: those of the options' letters, or those of the options' texts."""
+"""Ask an endpoint for log-probabilities: those of the options' letters, or those of the options' texts.
+
+vLLM's route `/tokenize` finds a letter's tokens, and cuts texts into windows that fit the context.
+"""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import fsum, isfinite, nan
-from typing import Any
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
 from rolleval.datasets.benchmark import continuations_in
 from rolleval.models.client import ChatClient, Exchange
-from rolleval.models.letter_mass import THINKING_SWITCHES, LetterMass
 from rolleval.models.model import Model, Prompt, as_one_text
-from rolleval.models.nan_outputs import NAN_OUTPUTS, REPORTS_NAN
-from rolleval.models.rates import Allowances
-from rolleval.models.responses import Cause, Completion, Fault, completion_in, first_choice, reinterpret_without_quotes
-from rolleval.models.token_lists import ListRequest, has_flat_layout, list_requests, next_tokens
-from rolleval.models.tokenizer import Tokenized, Tokenizer, Window, tokens_in_response
-from rolleval.store.letter_answers import are_logprobs, stored_tokens
+from rolleval.models.next_tokens import (
+    THINKING_SWITCHES,
+    LetterMass,
+    ListRequest,
+    has_flat_layout,
+    list_requests,
+    next_tokens,
+)
+from rolleval.models.rate_limits import Allowances
+from rolleval.models.responses import (
+    NAN_OUTPUTS,
+    REPORTS_NAN,
+    Cause,
+    Completion,
+    Fault,
+    completion_in,
+    field_of,
+    first_choice,
+    reinterpret_without_quotes,
+)
+from rolleval.store.answers import are_logprobs, spellings_of, stored_tokens
+
+# The route does not say which token parts a model's documents, so the usual spellings are tried in turn.
+_DOCUMENT_MARKS = ("<|endoftext|>", "<|begin_of_text|>", "<s>", "<bos>", "<|end_of_text|>", "</s>")
 
 _MOST_BYTES = 256 << 20
 _TOKENIZE = "/tokenize"
@@ -32,6 +53,98 @@ _FINAL_CAUSES = (Cause.NO_LOGPROBS, Cause.NOTHING_TO_SCORE)
 
 _Spellings = dict[tuple[int, ...], str]
 """The spellings of a row's letters, by their tokens."""
+
+
+class Tokenized(NamedTuple):
+    ids: list[int]
+    context_length: int
+
+
+class Window(NamedTuple):
+    """Tokens to send as one prompt. Those from `first_scored` on count, and the others are their context."""
+
+    ids: list[int]
+    first_scored: int
+
+
+def tokens_in_response(document: Any) -> Tokenized | None:
+    ids = field_of(document, "tokens")
+    context_length = field_of(document, "max_model_len")
+    is_sound = isinstance(ids, list) and type(context_length) is int and context_length > 4
+    return Tokenized(ids, context_length) if is_sound else None
+
+
+class Tokenizer:
+    def __init__(
+        self, tokenize: Callable[[str, bool], Awaitable[Tokenized]], prefix: list[int], context_length: int
+    ) -> None:
+        """`prefix` is what the model expects before any text, which for many models is nothing."""
+        self._tokenize = tokenize
+        self._prefix = prefix
+        # One place in the context is left for the token that the server has to generate.
+        self.most_tokens = context_length - 1
+        self._spellings: dict[str, dict[tuple[int, ...], str]] = {}
+        self._document_mark: list[int] = []
+        self._lock = asyncio.Lock()
+
+    @classmethod
+    async def open(cls, tokenize: Callable[[str, bool], Awaitable[Tokenized]]) -> "Tokenizer":
+        """`tokenize` takes a text, and whether to add the model's special tokens."""
+        bare = await tokenize("a", False)
+        marked = await tokenize("a", True)
+        start = marked.ids.index(bare.ids[0]) if bare.ids and bare.ids[0] in marked.ids else 0
+        return cls(tokenize, marked.ids[:start], bare.context_length)
+
+    async def spellings(self, letter: str) -> dict[tuple[int, ...], str]:
+        """Return the spellings of a letter by their tokens. One outside the Latin alphabet often takes several."""
+        async with self._lock:
+            if letter not in self._spellings:
+                found: dict[tuple[int, ...], str] = {}
+                for spelling in spellings_of(letter):
+                    # Some tokenizers put a space before a text, so each spelling is tried after another character.
+                    before = ":" if spelling[0] == " " else "\n"
+                    start = await self._ids(before)
+                    whole = await self._ids(before + spelling)
+                    if len(whole) > len(start) and whole[: len(start)] == start:
+                        found.setdefault(tuple(whole[len(start) :]), spelling)
+                self._spellings[letter] = found
+        return self._spellings[letter]
+
+    async def windows(self, context: str, options: Sequence[str]) -> list[list[Window]]:
+        """Cut each option, after the context, into the windows whose scored tokens are just the option's.
+
+        A token may span the border between the two. So each whole text is tokenized, and all options are scored from
+        the first place where any of them departs from the context's own tokens.
+        """
+        wholes = [await self._ids(context + option) for option in options]
+        start = len(commonprefix([await self._ids(context), *wholes])) if context else 0  # noqa: RUF071 (not paths)
+        # The first token has a probability only if another precedes it.
+        prefix = self._prefix or ([] if start else await self._mark())
+        return [windows_of(prefix, ids, start, self.most_tokens) for ids in wholes]
+
+    async def _ids(self, text: str) -> list[int]:
+        return (await self._tokenize(text, False)).ids
+
+    async def _mark(self) -> list[int]:
+        async with self._lock:
+            for mark in () if self._document_mark else (*_DOCUMENT_MARKS, "\n"):
+                ids = await self._ids(mark)
+                if len(ids) == 1 or mark == "\n":
+                    self._document_mark = ids
+                    break
+        return self._document_mark
+
+
+def windows_of(prefix: list[int], ids: list[int], start: int, most_tokens: int) -> list[Window]:
+    """Cover the tokens from `start` on, each exactly once. A later window has at least half its length as context."""
+    room = most_tokens - len(prefix)
+    windows = []
+    while start < len(ids):
+        end = min(len(ids), max(room, start + room // 2))
+        begin = max(0, end - room)
+        windows.append(Window(prefix + ids[begin:end], len(prefix) + start - begin))
+        start = end
+    return windows
 
 
 def client_for(model: Model) -> ChatClient:

@@ -1,21 +1,37 @@
-"""What tokens cost: a model's price, the bill for some answers, and the most that a request can cost under a cap."""
+"""What tokens cost: a model's price, the bill for answers and lost replies, and the most that a request can cost."""
 
+import re
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, lru_cache
 from operator import attrgetter
-from typing import Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from urllib.parse import urlsplit
 
+from rolleval import providers
 from rolleval.budget import Budget, Role
 from rolleval.control import Control
-from rolleval.models.losses import Tokens
 from rolleval.models.model import Model
-from rolleval.models.price_list import ListEntry
-from rolleval.models.responses import Completion, Fault
+from rolleval.models.responses import Cause, Completion, Fault
 from rolleval.results import Price, Usage
 from rolleval.store.answers import Answer, Charge
 from rolleval.store.files import unique_name
 from rolleval.text import dollars
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelPrice, PriceCalculation
+
+# Only their makers host these models, so an unknown URL is a gateway, and the maker's price applies.
+_CLOSED_MODELS = re.compile(r"(gpt-(?!oss)|chatgpt-|o\d\b|claude-|gemini-|grok-)")
+_PROBE_TOKENS = 1000
+# Hours with a price of their own begin on the hour or the half hour.
+_HALF_HOURS_A_DAY = 48
+
+_ENOUGH_REPLIES = 20
+_GATEWAY_TIMEOUTS = (504, 524)
 
 _STATED = "--price"
 # No token is shorter than a byte, and a chat template adds a few tokens to the prompt.
@@ -23,6 +39,196 @@ _TEMPLATE_TOKENS = 64
 _TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
 # A gateway passes each request to one of several hosts, whose prices differ up to about this many times.
 _SPREAD_OF_HOSTS = 5
+
+
+class ListEntry:
+    """What the list says of one model, for requests with the given further fields."""
+
+    def __init__(self, found: "PriceCalculation", extra_body: Mapping[str, Any]) -> None:
+        self._found = found
+        self._context = {name: value for name, value in extra_body.items() if isinstance(value, str)}
+        """The list selects some rates by a field of the request, such as `service_tier`."""
+
+    @classmethod
+    def find(cls, model: str, api_url: str | None, extra_body: Mapping[str, Any] = {}) -> Self | None:
+        if not api_url:
+            return None
+        urls: list[str | None] = []
+        # Every provider on the list is behind https.
+        if api_url.startswith("https:"):
+            host = urlsplit(api_url).hostname or ""
+            urls.append(api_url)
+            if host in providers.FORMER_HOSTS:
+                urls.append(f"https://{providers.FORMER_HOSTS[host]}")
+        if _CLOSED_MODELS.match(model.lower()):
+            urls.append(None)
+        for url in urls:
+            with suppress(LookupError):
+                return cls(_look_up(model, url), extra_body)
+        return None
+
+    def usual_price(self) -> Price:
+        """Return the price of a short prompt at this moment, without any surcharge."""
+        from genai_prices import Usage, __version__
+
+        found = self._found
+        cached = found.model_price.calc_price(Usage(input_tokens=_PROBE_TOKENS, cache_read_tokens=_PROBE_TOKENS))
+        millions = 1_000_000 // _PROBE_TOKENS
+        return Price(
+            input=float(found.input_price * millions),
+            cached_input=float(cached["input_price"] * millions),
+            output=float(found.output_price * millions),
+            source=f"{found.provider.id}'s list price for {found.model.id}, from genai-prices {__version__}",
+        )
+
+    def dollars(self, completion: Completion, at: datetime, *, is_batched: bool = False) -> float:
+        """Return what a completion costs that arrives at this time."""
+        if is_batched:
+            rates, share = self._batch_rates(at)
+            return share * _cost(rates, completion)
+        context = self._context
+        # A provider may serve another tier than was asked for, and bills the one that it served.
+        if completion.service_tier:
+            context = context | {"service_tier": completion.service_tier}
+        return _cost(self._found.model.get_prices(at, context), completion)
+
+    def most_dollars(self, prompt_tokens: int, reply_tokens: int, *, is_batched: bool = False) -> float:
+        """Return what these tokens cost at the highest rate that may apply within a day from now."""
+        plain = Completion(prompt_tokens=prompt_tokens, completion_tokens=reply_tokens)
+        written = plain._replace(cache_write_tokens=prompt_tokens)
+        possible = self._possible_batch_rates if is_batched else self._possible_rates
+        return max(share * _cost(rates, completion) for rates, share in possible for completion in (plain, written))
+
+    def dollars_at_peak(self, completion: Completion, *, is_batched: bool = False) -> float:
+        """Return what a completion costs at the dearest hour of the next day, in the tier that is asked for."""
+        return max(self.dollars(completion, at, is_batched=is_batched) for at in _day())
+
+    @cached_property
+    def _possible_rates(self) -> list[tuple["ModelPrice", float]]:
+        tiers = [self._context.get("service_tier", "auto"), "default"]
+        if tiers[0] == "auto":
+            tiers.append(providers.DEAREST_ACCOUNT_TIER)
+        contexts = [self._context | {"service_tier": tier} for tier in tiers]
+        return _distinct([(self._found.model.get_prices(at, context), 1.0) for at in _day() for context in contexts])
+
+    @cached_property
+    def _possible_batch_rates(self) -> list[tuple["ModelPrice", float]]:
+        return _distinct([self._batch_rates(at) for at in _day()])
+
+    def _batch_rates(self, at: datetime) -> tuple["ModelPrice", float]:
+        """Return the rates of a batch, and the share of them that is billed: half, if they are the usual ones."""
+        rates = self._found.model.get_prices(at, {"processing": "batch"})
+        if rates == self._found.model.get_prices(at):
+            return rates, 0.5
+        return rates, 1.0
+
+
+def _look_up(model: str, api_url: str | None) -> "PriceCalculation":
+    # The import is put off, since the price list takes 0.4 s to load.
+    from genai_prices import Usage, calc_price
+
+    usage = Usage(input_tokens=_PROBE_TOKENS, output_tokens=_PROBE_TOKENS)
+    found = calc_price(usage, model, provider_api_url=api_url)
+    if not found.total_price:
+        raise LookupError("an entry without prices says nothing")
+    return found
+
+
+def _cost(rates: "ModelPrice", completion: Completion) -> float:
+    from genai_prices import Usage
+
+    prompt_tokens = completion.prompt_tokens or 0
+    reply_tokens = completion.completion_tokens or 0
+    # The library refuses parts that add up to more than their whole, which endpoints do report.
+    cached_tokens = min(completion.cached_tokens or 0, prompt_tokens)
+    usage = Usage(
+        input_tokens=prompt_tokens,
+        cache_read_tokens=cached_tokens,
+        cache_write_tokens=min(completion.cache_write_tokens or 0, prompt_tokens - cached_tokens),
+        output_tokens=reply_tokens,
+        output_reasoning_tokens=min(completion.reasoning_tokens or 0, reply_tokens),
+    )
+    return float(rates.calc_price(usage)["total_price"])
+
+
+def _day() -> list[datetime]:
+    now = datetime.now(UTC)
+    return [now + timedelta(minutes=30 * step) for step in range(_HALF_HOURS_A_DAY + 1)]
+
+
+def _distinct(rates: list[tuple["ModelPrice", float]]) -> list[tuple["ModelPrice", float]]:
+    # The library's rates cannot be hashed.
+    return [entry for position, entry in enumerate(rates) if rates.index(entry) == position]
+
+
+class Tokens(NamedTuple):
+    prompt: int = 0
+    reply: int = 0
+
+
+class Losses:
+    """Counts the requests whose replies were lost, and those that would be if this process ended now.
+
+    A lost reply is taken to be as long as the longest so far, or as `max_tokens` until there have been enough to go by.
+    """
+
+    def __init__(self, max_tokens: int) -> None:
+        self.lost_requests = 0
+        self.lost_tokens = Tokens()
+        self.recorded = 0
+        """The requests that the store's record of this attempt covers, lost ones included."""
+        self._max_tokens = max_tokens
+        self._sent = self._sent_bytes = self._settled = self._saved = 0
+        self._replies = self._longest_reply = 0
+        self._tokens_a_byte = 0.0
+        self._lock = threading.Lock()
+
+    @property
+    def at_risk(self) -> int:
+        """The requests that are in flight, or whose answers are not saved yet."""
+        return self._sent - self._settled - self._saved
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether the record would cover one more request."""
+        return self.lost_requests + self.at_risk < self.recorded
+
+    def usual_tokens(self, mean_prompt_bytes: float) -> Tokens:
+        """Estimate one request's tokens. `mean_prompt_bytes` serves until a request has been sent."""
+        return self._likely(self._sent_bytes / self._sent if self._sent else mean_prompt_bytes)
+
+    def on_send(self, prompt_bytes: int) -> None:
+        self._sent += 1
+        self._sent_bytes += prompt_bytes
+
+    def on_outcome(self, prompt_bytes: int, outcome: Completion | Fault, records: int) -> Tokens:
+        """Note that a request has ended with this many records to save, and return the tokens that it lost."""
+        self._settled += 1 - records
+        if isinstance(outcome, Completion) and not outcome.error:
+            if outcome.completion_tokens is not None and outcome.prompt_tokens is not None:
+                self._replies += 1
+                self._longest_reply = max(self._longest_reply, outcome.completion_tokens)
+                self._tokens_a_byte += (
+                    outcome.prompt_tokens / max(1, prompt_bytes) - self._tokens_a_byte
+                ) / self._replies
+            return Tokens()
+        lost = self._likely(prompt_bytes)
+        if isinstance(outcome, Completion) or outcome.cause in (Cause.TIMEOUT, Cause.OVERSIZED):
+            lost = lost._replace(reply=self._max_tokens)
+        elif outcome.cause is not Cause.CUT and outcome.status not in _GATEWAY_TIMEOUTS:
+            return Tokens()
+        self.lost_requests += 1
+        self.lost_tokens = Tokens(self.lost_tokens.prompt + lost.prompt, self.lost_tokens.reply + lost.reply)
+        return lost
+
+    def on_saved(self, records: int) -> None:
+        with self._lock:
+            self._saved += records
+
+    def _likely(self, prompt_bytes: float) -> Tokens:
+        # No token is shorter than a byte.
+        prompt_tokens = round(prompt_bytes * (self._tokens_a_byte if self._replies else 1))
+        return Tokens(prompt_tokens, self._longest_reply if self._replies >= _ENOUGH_REPLIES else self._max_tokens)
 
 
 def stated_price(stated: tuple[float, float] | None) -> Price | None:

@@ -18,11 +18,10 @@ import uvloop
 from rolleval.control import Control, Counts, Wait
 from rolleval.models.client import ChatClient, Exchange
 from rolleval.models.likelihood_client import client_for
-from rolleval.models.losses import Losses
 from rolleval.models.model import Model, Prompt
 from rolleval.models.pacing import MOST_LIMIT, Limiter, Ticket
-from rolleval.models.prices import CostCap, learn_markup
-from rolleval.models.rates import PacedLimit, Rates, Sending, tokens_in
+from rolleval.models.prices import CostCap, Losses, learn_markup
+from rolleval.models.rate_limits import PacedLimit, Rates, Sending, tokens_in
 from rolleval.models.responses import Cause, Completion, Fault
 from rolleval.models.retries import AnswerMaker, CircuitBreaker, Outage, RetryPolicy, Tries
 from rolleval.store.answers import Answer
@@ -137,7 +136,7 @@ class RequestLoop:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Mark a checkpoint as under way. No request starts while one is overdue, so unsaved answers cannot pile up."""
+        """Mark a save as under way. No request starts while one is overdue, so unsaved answers cannot pile up."""
         token = object()
         self._saves[token] = time.monotonic()
         try:

@@ -1,4 +1,4 @@
-"""Interpret an endpoint's response as a completion, or as a fault with its cause."""
+"""Interpret an endpoint's response, streamed or whole, as a completion or as a fault with its cause."""
 
 import json
 import re
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import orjson
 
 from rolleval import providers
-from rolleval.models.quotes import without_quotes
 from rolleval.providers import Finish, finish_of
 from rolleval.store.answers import is_blank
 from rolleval.text import excerpt
@@ -23,6 +22,19 @@ _DETAIL_BYTES = 8000
 # fault of the account still shows in other rows.
 _WORDS_OF_A_QUOTE = 5
 _WORDS_OF_A_SHORT_QUOTE = 2
+
+# An error may quote the prompt as JSON, whose escapes are no words. Only English words are ever matched later.
+_ESCAPE_OR_WORD = re.compile(r"\\+u[0-9a-f]{4}|\\+[nrt]|([a-z0-9]+)", re.I | re.A)
+
+# vLLM says the first in its engine's log, and the second when it cannot write a log-probability as JSON.
+REPORTS_NAN = re.compile(r"NaNs detected in logits|Out of range float values are not JSON compliant")
+
+NAN_OUTPUTS = (
+    "The model's outputs are NaN. Either its training has diverged, so take an earlier checkpoint, or it overflows in "
+    "float16, so serve it with --dtype bfloat16."
+)
+
+_KEPT_FIELDS = ("model", "system_fingerprint", "service_tier", "usage", "error")
 
 
 class Cause(Enum):
@@ -387,3 +399,75 @@ def _wait_in(headers: Mapping[str, str], prefix: str) -> float | None:
         return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
     except (ValueError, OverflowError):
         return None
+
+
+def without_quotes(text: str, prompt: str, fewest_words: int) -> str:
+    """Remove each stretch of at least `fewest_words` words that the prompt has too, whatever stands between them."""
+    words = [match for match in _ESCAPE_OR_WORD.finditer(text) if match[1]]
+    of_prompt = " ".join(["", *filter(None, _ESCAPE_OR_WORD.findall(prompt.lower())), ""])
+    kept = []
+    position = 0
+    for first in range(len(words) - fewest_words + 1):
+        stretch = words[first : first + fewest_words]
+        if " ".join(["", *(word[1].lower() for word in stretch), ""]) not in of_prompt:
+            continue
+        if position <= stretch[0].start():
+            kept.append(text[position : stretch[0].start()])
+        position = stretch[-1].end()
+    return "…".join([*kept, text[position:]])
+
+
+class StreamedReply:
+    """Takes server-sent events as they arrive, and keeps only their text, since the framing is many times larger."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        """The length of what is kept."""
+        self._unfinished_line = b""
+        # A string for each token would take some fifteen times the memory of its text.
+        self._texts = {"content": bytearray(), "reasoning": bytearray()}
+        self._document: dict[str, Any] = {}
+        self._choice: dict[str, Any] = {}
+        self._is_done = self._has_gap = False
+
+    def feed(self, chunk: bytes) -> None:
+        self.size -= len(self._unfinished_line)
+        *lines, self._unfinished_line = (self._unfinished_line + chunk).replace(b"\r", b"\n").split(b"\n")
+        self.size += len(self._unfinished_line)
+        for line in lines:
+            name, _, data = line.partition(b":")
+            if name == b"data" and data.strip() == b"[DONE]":
+                self._is_done = True
+            elif name in (b"data", b"error") and data.strip():
+                self._add(parse_body(data) if name == b"data" else {"error": parse_body(data)})
+
+    def outcome(self, hide: Callable[[str], str]) -> Completion | Fault:
+        self.feed(b"\n")
+        message = {name: kept.decode(errors="surrogatepass") or None for name, kept in self._texts.items()}
+        outcome = interpret_document(
+            200, self._document | {"choices": [self._choice | {"message": message}]}, hide=hide
+        )
+        # Some servers send no [DONE]. Their last event is the one with the token counts.
+        has_ended = self._choice.get("finish_reason") and (self._is_done or self._document.get("usage"))
+        has_error = self._document.get("error") or self._choice.get("error")
+        if (has_ended and not self._has_gap) or (has_error and not any(message.values())):
+            return outcome
+        reason = f": {outcome.message}" if has_error and isinstance(outcome, Fault) else ""
+        is_final = isinstance(outcome, Fault) and outcome.cause in (Cause.FILTERED, Cause.QUOTA)
+        return outcome if is_final else Fault(Cause.CUT, f"the stream ended before the reply did{reason}")
+
+    def _add(self, event: Any) -> None:
+        if not isinstance(event, dict):
+            self._has_gap = True
+            return
+        self._document |= {name: event[name] for name in _KEPT_FIELDS if event.get(name)}
+        choices = event.get("choices")
+        choice = choices[0] if isinstance(choices, list) and choices else None
+        if not isinstance(choice, dict):
+            return
+        self._choice |= {name: value for name, value in choice.items() if value and name not in ("delta", "text")}
+        delta = field_of(choice, "delta") or {"content": choice.get("text")}
+        for kept, text in zip(self._texts.values(), text_parts(delta), strict=True):
+            if text:
+                kept.extend(text.encode(errors="surrogatepass"))
+                self.size += len(text)

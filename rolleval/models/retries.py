@@ -15,8 +15,7 @@ from urllib.parse import urlsplit
 from rolleval import providers
 from rolleval.control import Stop
 from rolleval.models.model import Model, Prompt
-from rolleval.models.price_list import ListEntry
-from rolleval.models.prices import list_entry_of
+from rolleval.models.prices import ListEntry, list_entry_of
 from rolleval.models.responses import Cause, Completion, Fault
 from rolleval.models.thinking_only import ThinkingCheck
 from rolleval.results import StopKind, StopReason

@@ -16,20 +16,21 @@ from rolleval.advice import StoppedError
 from rolleval.control import Control
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import RollevalError, StoreError, WorkerLostError
-from rolleval.pipeline.answering.askers import Askers
 from rolleval.pipeline.answering.exclusive_plans import exclusive_planner
-from rolleval.pipeline.answering.letter_check import check_letters
-from rolleval.pipeline.answering.load_check import check_stored_weights, note_loaded_weights
 from rolleval.pipeline.answering.parts import end_part, missing_answers, note_plan
 from rolleval.pipeline.answering.plan import Plan, Planner, copy_answers, make_plan, warn_of_reuse, without_failures
-from rolleval.pipeline.answering.preflight import check_before_asking
+from rolleval.pipeline.answering.preflight import (
+    check_before_asking,
+    check_letters,
+    check_stored_weights,
+    note_loaded_weights,
+)
 from rolleval.pipeline.answering.spending import open_budget
 from rolleval.pipeline.cluster.ray_pool import RayPool
-from rolleval.pipeline.evaluator import Evaluator
+from rolleval.pipeline.evaluator import Askers, Evaluator
 from rolleval.pipeline.run_result import save_result, unscored_result
 from rolleval.pipeline.selection import Selection, after_trial, first_selection
-from rolleval.pipeline.turns import Turns
-from rolleval.pipeline.unit import Unit, UnitResult, units_of
+from rolleval.pipeline.unit import Turns, Unit, UnitResult, units_of
 from rolleval.processes.pool import is_worth_helpers, shared_pool
 from rolleval.results import RunResult
 from rolleval.runs.prompts import Prompts, Shard, shards_of

@@ -7,7 +7,7 @@ from rolleval.datasets.benchmark import Message
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.models.model import Model
 from rolleval.models.prices import list_entry_of
-from rolleval.models.rates import tokens_in
+from rolleval.models.rate_limits import tokens_in
 from rolleval.models.responses import Completion
 from rolleval.pipeline.answering.plan import make_plan, reuse_notice
 from rolleval.pipeline.answering.preflight import spelling_notice

@@ -3,21 +3,25 @@
 import pickle
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Protocol
 
+from rolleval.budget import Role
 from rolleval.control import Control
+from rolleval.errors import StoreError
 from rolleval.models.model import Model, Prompt
-from rolleval.pipeline.answering.askers import Askers
-from rolleval.pipeline.answering.plan import Job, jobs_for, prompts_to_ask, still_missing
+from rolleval.models.retries import Workload
+from rolleval.pipeline.answering.direct_asker import DirectAsker, open_direct_asker
+from rolleval.pipeline.answering.plan import Job, Plan, jobs_for, prompts_to_ask, still_missing
 from rolleval.pipeline.unit import Unit, UnitResult
 from rolleval.processes.pool import ProcessPool
 from rolleval.runs.prompts import Prompts, Shard
 from rolleval.runs.run import Run
 from rolleval.scoring.judge import TRIES, JudgePrompts
 from rolleval.scoring.samples import PartialScores, score_shards
-from rolleval.store.answer_reader import FreshAnswers, StoredAnswers
+from rolleval.store.answer_files import FreshAnswers, StoredAnswers
 from rolleval.store.answers import Answer
 
 # Scoring holds several copies of a chunk of text, and one process cannot use more cores for it anyway.
@@ -25,6 +29,67 @@ _SCORING_AT_ONCE = 2
 # A unit keeps its prompts until it is scored, so an endpoint that outruns the scoring must be held back.
 _MOST_AWAITING_SCORES = 3
 _TICK_SECONDS = 0.01
+
+
+class Asker(Protocol):
+    """A way to fill the store with a model's answers: directly, or through a Batch API."""
+
+    def ask(self, plan: Plan) -> None:
+        """Ask the plan's jobs until they are done or the run is stopped. Whatever arrived is in the store by then."""
+
+
+class Askers:
+    """A process's request loops, one for each role. Each starts when it is first needed, and runs until `close`."""
+
+    def __init__(self, control: Control, before_opening: Callable[[Prompts], None] = lambda _: None) -> None:
+        self.workloads: dict[Role, Workload] = {}
+        self._control = control
+        self._before_opening = before_opening
+        self._prompts: dict[Role, Prompts] = {}
+        self._direct: dict[Role, DirectAsker] = {}
+        self._batch: dict[Role, Asker] = {}
+        self._stack = ExitStack()
+        self._lock = threading.Lock()
+
+    def expect(self, prompts: Prompts, workload: Workload) -> None:
+        """Say which model may be asked, and about how much."""
+        self._prompts[prompts.model.role] = prompts
+        self.workloads[prompts.model.role] = workload
+
+    def direct(self, role: Role) -> DirectAsker:
+        with self._lock:
+            if role not in self._direct:
+                self._before_opening(self._prompts[role])
+                opening = open_direct_asker(self._prompts[role], self.workloads[role], self._control)
+                self._direct[role] = self._stack.enter_context(opening)
+            return self._direct[role]
+
+    def for_a_pass(self, plan: Plan) -> Asker:
+        """Return the asker that fills the store with a whole plan's answers."""
+        model = plan.prompts.model
+        self.expect(plan.prompts, plan.workload())
+        if not model.batch:
+            return self.direct(model.role)
+        if model.role not in self._batch:
+            # The `openai` package is slow to import.
+            from rolleval.pipeline.answering.batch_asker import open_batch_asker
+
+            self._before_opening(plan.prompts)
+            self._batch[model.role] = self._stack.enter_context(open_batch_asker(plan, self._control))
+        return self._batch[model.role]
+
+    def review_answers(self) -> bool:
+        """Have each request loop review its answers. Returns True if any has changed an outcome in the store."""
+        revised = [asker.review_answers() for asker in self._direct.values()]
+        return any(revised)
+
+    def close(self) -> None:
+        with self._stack:
+            # Work that was cut short has not come to its review.
+            with suppress(StoreError):
+                self.review_answers()
+            self._direct = {}
+            self._batch = {}
 
 
 def _nothing() -> None:

@@ -23,7 +23,7 @@ from rolleval.store import legacy, runs
 from rolleval.store.answers import Partition
 from rolleval.store.files import Store
 from rolleval.store.manifest import ModelRecord, ScoringConfig
-from rolleval.store.retried import save_retried
+from rolleval.store.run_tables import save_retried
 
 log = logging.getLogger(__name__)
 

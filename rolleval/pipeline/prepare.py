@@ -41,13 +41,20 @@ from rolleval.models.local.server import start_early
 from rolleval.models.model import Model
 from rolleval.models.prices import listed_price, stated_price
 from rolleval.pipeline.migration import migrate_model, migrated_run
+from rolleval.pipeline.selection import most_rows
 from rolleval.results import Prompting, StopReason
 from rolleval.runs.methods import check_method, check_rows, settings_for
-from rolleval.runs.run import Run, known_api_keys, open_run, openai_api_key, usual_judge_api_key, without_secrets
-from rolleval.runs.stated_secrets import refuse_stated_secrets
+from rolleval.runs.run import (
+    Run,
+    known_api_keys,
+    open_run,
+    openai_api_key,
+    refuse_stated_secrets,
+    usual_judge_api_key,
+    without_secrets,
+)
 from rolleval.scoring.judge import read_judge_prompt
-from rolleval.scoring.key_warnings import contradictions
-from rolleval.scoring.sampling import most_rows
+from rolleval.scoring.score_warnings import contradictions
 from rolleval.secrets import is_same_url
 from rolleval.store import legacy, runs
 from rolleval.store.answers import current_epoch

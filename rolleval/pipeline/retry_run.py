@@ -19,16 +19,16 @@ from rolleval.pipeline.prepare import (
     record_run,
     require_endpoint,
 )
+from rolleval.pipeline.selection import first_stage
 from rolleval.results import Retry
 from rolleval.runs.prompts import Prompts, shards_of
 from rolleval.runs.run import Run, open_run
-from rolleval.scoring.sampling import first_stage
 from rolleval.scoring.scorers import scorer_for
 from rolleval.store.answer_files import key_array, write_answers
 from rolleval.store.answers import Answer, Partition, RetriedPrompt, current_epoch, is_blank, new_answer_id
 from rolleval.store.files import unique_name
 from rolleval.store.manifest import Manifest
-from rolleval.store.retried import save_retried
+from rolleval.store.run_tables import save_retried
 from rolleval.text import counted
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,11 @@ from rolleval.pipeline.answering.lost_answers import lost_usage
 from rolleval.pipeline.answering.model_check import check_warnings, model_check_of
 from rolleval.pipeline.answering.plan import Plan
 from rolleval.pipeline.answering.spending import bill_and_compact
+from rolleval.pipeline.selection import next_stage
 from rolleval.results import BenchmarkResult, JudgeResult, RunResult, StopReason, Usage, lack_answers
 from rolleval.runs.run import Run
 from rolleval.scoring.reply_reader import READER_VERSION
 from rolleval.scoring.samples import PartialScores, UsedAnswers, benchmark_results
-from rolleval.scoring.sampling import next_stage
 from rolleval.scoring.score_warnings import Evidence, evidence_in, score_warnings
 from rolleval.store import runs
 from rolleval.store.manifest import digest_of

@@ -1,11 +1,15 @@
-"""The unit of work: a run's rows in one pinned file, with what is to be done for them."""
+"""The unit of work, which is a run's rows in one pinned file, and the order in which units queue their prompts."""
 
+import threading
 from collections import defaultdict
 from dataclasses import dataclass
 
+from rolleval.control import Stop
 from rolleval.pipeline.answering.plan import Job, Plan
 from rolleval.runs.prompts import Shard
 from rolleval.scoring.samples import PartialScores
+
+_TICK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -74,3 +78,26 @@ def units_of(plan: Plan) -> list[Unit]:
         )
         for file in dict.fromkeys([*jobs, *shards])
     ]
+
+
+class Turns:
+    """Let the units of a wave queue their prompts in the planned order, however their threads happen to start."""
+
+    def __init__(self, stop: Stop) -> None:
+        self._stop = stop
+        self._next = 0
+        self._passed: set[int] = set()
+        self._changed = threading.Condition()
+
+    def wait_for(self, place: int) -> None:
+        """Return once all earlier places have passed their turn on, or the run is stopped."""
+        with self._changed:
+            while self._next < place and not self._stop.is_set:
+                self._changed.wait(_TICK_SECONDS)
+
+    def pass_on(self, place: int) -> None:
+        with self._changed:
+            self._passed.add(place)
+            while self._next in self._passed:
+                self._next += 1
+            self._changed.notify_all()

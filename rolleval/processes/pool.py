@@ -20,8 +20,7 @@ from logging.handlers import QueueHandler
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from rolleval.processes.cores import usable_cores
-from rolleval.processes.runtime import rare_garbage_collection
+from rolleval.processes.runtime import rare_garbage_collection, usable_cores
 
 Item = TypeVar("Item")
 T = TypeVar("T")

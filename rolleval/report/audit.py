@@ -11,7 +11,7 @@ from rolleval.report.cells import (
 )
 from rolleval.report.tables import Block, Gap, Line, Table, warning_lines
 from rolleval.scoring.statistics import SIGNIFICANT
-from rolleval.store.key_checks import KeyCheck
+from rolleval.store.checks import KeyCheck
 from rolleval.text import counted
 
 _EXAMPLES = 2

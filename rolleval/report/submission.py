@@ -19,7 +19,7 @@ from rolleval.results import RunResult
 from rolleval.scoring.thinking import reply_proper
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
-from rolleval.store.samples import sample_tables
+from rolleval.store.run_tables import sample_tables
 
 log = logging.getLogger(__name__)
 

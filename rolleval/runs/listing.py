@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from rolleval.errors import RollevalError
 from rolleval.results import RunResult, RunState, RunSummary
 from rolleval.store import runs
+from rolleval.store.attempts import current_result
 from rolleval.store.files import Store
-from rolleval.store.heartbeats import current_result
 from rolleval.store.manifest import Manifest
 
 

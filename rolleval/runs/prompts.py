@@ -15,7 +15,7 @@ from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.own.benchmark import OwnSet
 from rolleval.datasets.pinning import WHOLE_FILE, load_rows, pinned_rows
 from rolleval.datasets.seeded import shuffled
-from rolleval.datasets.selection import selected_positions
+from rolleval.datasets.selected_rows import selected_positions
 from rolleval.datasets.shots import SubjectShots, shots_for
 from rolleval.datasets.wording import Wording
 from rolleval.models.model import CacheKeys, Model, Prompt

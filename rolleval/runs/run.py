@@ -1,7 +1,7 @@
 """A run: a store and a manifest, with the models that they describe. It is immutable, and opened in one way."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -10,16 +10,28 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 
 from rolleval.config import JUDGE_KEY_VARIABLE, Limits, RunConfig, ServerOptions, flag_of, validated
+from rolleval.errors import InputError
+from rolleval.models.local.server_args import split_words
 from rolleval.models.model import Model, share_of_limits
 from rolleval.models.prices import stated_price
 from rolleval.providers import KEY_HEADERS
 from rolleval.results import RunResult
-from rolleval.secrets import hidden_header, hidden_url, is_same_url, variables_in
+from rolleval.secrets import (
+    hidden_header,
+    hidden_url,
+    is_same_url,
+    is_secret_field,
+    secrets_by_field,
+    secrets_in,
+    variables_in,
+)
 from rolleval.store import runs
 from rolleval.store.answers import RetriedPrompt
+from rolleval.store.attempts import current_result
 from rolleval.store.files import Store
-from rolleval.store.heartbeats import current_result
 from rolleval.store.manifest import Manifest, ScoringConfig, Settings
+
+_SETTINGS = ("extra_body", "judge_extra_body", "server_args", "server_command")
 
 
 @dataclass(frozen=True)
@@ -117,7 +129,7 @@ class Run:
     def retried(self) -> Mapping[str, RetriedPrompt]:
         """The prompts that `retry` has given other cache keys, by their usual ones."""
         # Commands that only read a result start faster without PyArrow.
-        from rolleval.store.retried import read_retried
+        from rolleval.store.run_tables import read_retried
 
         return read_retried(self.store, self.id) if self.manifest.retry else {}
 
@@ -224,3 +236,27 @@ def _text_of(secret: SecretStr | None) -> str | None:
 
 def _api_key(stated: SecretStr | None, usual: str) -> str | None:
     return (usual if stated is None else stated.get_secret_value()).strip() or None
+
+
+def refuse_stated_secrets(config: RunConfig, labels: Mapping[str, str] = {}, only: Sequence[str] = _SETTINGS) -> None:
+    """Raise a message that says how to pass the secret. It names a setting by its flag, or as `labels` does."""
+    api_keys = known_api_keys(config)
+    for name in only:
+        label = labels.get(name, flag_of(name))
+        value = getattr(config, name)
+        if isinstance(value, dict):
+            for field_name, _ in secrets_by_field(value, api_keys):
+                raise InputError(
+                    f"{label} has a key in its field {field_name}, and would be stored. Put the field's whole value in "
+                    'an environment variable, and write "env:VARIABLE" in its place.'
+                )
+        elif value and (secrets_in(value, api_keys) or (name == "server_args" and _has_secret_flag(value))):
+            raise InputError(
+                f"{label} holds a key, and would be stored and show in the process list. Put the key in the "
+                "environment variable that the server reads it from, such as HF_TOKEN: the server inherits it."
+            )
+
+
+def _has_secret_flag(server_args: str) -> bool:
+    flags = (word.partition("=")[0] for word in split_words(server_args, "--server-args") if word.startswith("--"))
+    return any(is_secret_field(flag.removeprefix("--")) for flag in flags)

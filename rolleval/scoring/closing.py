@@ -7,7 +7,7 @@ wordings also serve to discuss options, so the words before and after the letter
 import re
 
 from rolleval.scoring.letters import WINDOW, Letters, labels_of_lines, read_letters
-from rolleval.scoring.markup import SET_OFF
+from rolleval.scoring.plain_text import SET_OFF
 
 # An option's text may be a whole passage, so its label can stand far from the reply's end.
 _TAIL_CHARS = 3 * WINDOW

@@ -9,14 +9,13 @@ from typing import Literal, NamedTuple
 
 from rolleval.datasets.benchmark import Message, prompt_bytes
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.datasets.documents import read_text
+from rolleval.datasets.text_files import read_text
 from rolleval.errors import InputError
 from rolleval.models.model import CacheKeys, Model, Prompt
 from rolleval.runs.prompts import Prompts, Shard
 from rolleval.runs.run import Run
 from rolleval.scoring.thinking import without_thinking
-from rolleval.store.answer_files import AnswerIndex, OnDamage
-from rolleval.store.answer_reader import AnswerSource, StoredAnswers
+from rolleval.store.answer_files import AnswerIndex, AnswerSource, OnDamage, StoredAnswers
 from rolleval.store.answers import Answer, Charge, Partition
 from rolleval.text import filled, placeholders
 

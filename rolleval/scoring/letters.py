@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rolleval.scoring.markup import BOX, SET_OFF, UNSPACED_SCRIPT
+from rolleval.scoring.plain_text import BOX, SET_OFF, UNSPACED_SCRIPT
 
 WINDOW = 1000
 """Letters are read from at most this many characters, which keeps the time linear in the reply's length."""

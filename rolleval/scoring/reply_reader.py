@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from rolleval.scoring.closing import closing_choice
-from rolleval.scoring.languages import with_english_statements, with_latin_labels
 from rolleval.scoring.letters import WINDOW, Letters, labels_of_lines, read_letters
-from rolleval.scoring.markup import BOX, SET_OFF, without_markup
+from rolleval.scoring.plain_text import BOX, SET_OFF, with_english_statements, with_latin_labels, without_markup
 from rolleval.scoring.thinking import surely_not_thinking
 
 READER_VERSION = 3

@@ -26,11 +26,10 @@ from rolleval.scoring.metrics import Cell, Tally, Wanted, row_score, summarise
 from rolleval.scoring.scorers import SampleScore, scorer_for
 from rolleval.scoring.symptoms import Symptoms
 from rolleval.store import parquet, runs
-from rolleval.store.answer_files import OnDamage
-from rolleval.store.answer_reader import AnswerSource, StoredAnswers
+from rolleval.store.answer_files import AnswerSource, OnDamage, StoredAnswers
 from rolleval.store.answers import Answer, Partition, lowered_limit
-from rolleval.store.chunks import in_chunks, text_bytes
-from rolleval.store.samples import unscored_where
+from rolleval.store.parquet import in_chunks, text_bytes
+from rolleval.store.run_tables import unscored_where
 
 _MOST_VALUES = 100
 _VALUE_CHARS = 2000

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from datetime import UTC, datetime
 
-from rolleval.analysis.curves import curves_of
+from rolleval.analysis.standings import curves_of
 from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures, leaderboard_runs
 from rolleval.report.tables import as_csv, as_markdown
 from rolleval.results import BenchmarkResult, Curve, RunResult, accs_of

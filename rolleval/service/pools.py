@@ -8,7 +8,7 @@ import yaml
 from pydantic import AfterValidator, Field
 
 from rolleval.config import Options, validated
-from rolleval.datasets.documents import read_text
+from rolleval.datasets.text_files import read_text
 from rolleval.errors import InputError, did_you_mean
 from rolleval.text import excerpt
 

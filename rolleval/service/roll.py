@@ -15,10 +15,8 @@ from rolleval.pipeline.prepare import join_run
 from rolleval.pipeline.runner import Runner, give_way
 from rolleval.results import ModelRoll, Notice, Previews, RollResult
 from rolleval.service import leaderboard
-from rolleval.service.months import Month, months_due
-from rolleval.service.roll_plan import ModelJob, RollPlan, make_roll_plan
-from rolleval.service.watch import Watch, WatchedModel
-from rolleval.service.watch_fields import NamedSecret
+from rolleval.service.roll_plan import ModelJob, Month, RollPlan, make_roll_plan, months_due
+from rolleval.service.watch import NamedSecret, Watch, WatchedModel
 from rolleval.store.files import open_store
 from rolleval.store.leaderboards import Leaderboard, leaderboard_path, read_leaderboard
 from rolleval.store.leases import lease

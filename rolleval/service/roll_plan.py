@@ -1,26 +1,63 @@
-"""Find out what a roll has to do. Planning needs no Prefect, asks no model and records no run."""
+"""Find out which months a roll has to build, and what it has to evaluate.
+
+Planning needs no Prefect, asks no model and records no run.
+"""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
 
 from rolleval.config import DataConfig, RunConfig
 from rolleval.datasets.pinning import PinnedBenchmark
+from rolleval.datasets.source_checks import SourceCheck, check_sources
 from rolleval.datasets.sources import no_such_subset
-from rolleval.datasets.watching import SourceCheck, check_sources
 from rolleval.errors import InputError, RollevalError
 from rolleval.models.local.checkpoints import list_checkpoints
 from rolleval.pipeline.prepare import draft_run
 from rolleval.results import RunResult
-from rolleval.service.watch import Watch, WatchedModel
+from rolleval.service.watch import Snapshots, Watch, WatchedModel
+from rolleval.snapshots.settings import BuildSettings, Cutting, HarvestSettings, PaperSelection
 from rolleval.store import legacy, runs
+from rolleval.store.checks import CheckRecord
 from rolleval.store.files import Store, open_store
-from rolleval.store.fingerprints import CheckRecord
 from rolleval.store.leaderboards import Entry, Leaderboard
 from rolleval.store.manifest import Manifest, run_digest
 
 log = logging.getLogger(__name__)
+
+_DAY = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Month:
+    harvest: HarvestSettings
+    build: BuildSettings
+    papers: str
+    rows: str
+
+
+def months_due(settings: Snapshots) -> list[Month]:
+    """List the months to build. Without `from`, start at the earliest month ever begun, or else the last finished."""
+    store = Store(settings.output)
+    open_month = (datetime.now(UTC) - settings.lag).date().replace(day=1)
+    begun = [
+        date(int(m[1]), int(m[2]), 1) for name in store.list("papers") if (m := re.fullmatch(r"(\d{4})m(\d\d)", name))
+    ]
+    first = (settings.first or min(begun, default=open_month - _DAY)).replace(day=1)
+    due = []
+    while first < open_month:
+        following = (first + 31 * _DAY).replace(day=1)
+        release = f"{first:%Ym%m}"
+        if store.get(f"rows/{release}/manifest.json") is None:
+            selection = settings.model_dump(include=set(PaperSelection.model_fields))
+            cutting = settings.model_dump(include=set(Cutting.model_fields))
+            harvest = HarvestSettings(first=first, last=following - _DAY, **selection)
+            build = BuildSettings(release=release, **cutting)
+            due.append(Month(harvest, build, store.locate(f"papers/{release}"), store.locate(f"rows/{release}")))
+        first = following
+    return due
 
 
 @dataclass

@@ -1,26 +1,41 @@
 """Read the watch file, which lists the models that a team follows and all that only the operator may decide."""
 
 import glob
+import json
+import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from datetime import UTC, datetime, timedelta
+from itertools import combinations, product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
 
-from rolleval.config import RunConfig, ServerOptions, default_store, is_run_name, validated
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringConstraints, model_validator
+
+from rolleval.config import Count, FirstDay, Options, RunConfig, ServerOptions, default_store, is_run_name, validated
 from rolleval.datasets.catalog import HOME_BUILT
-from rolleval.datasets.documents import read_document, resolve_beside, with_paths_beside
 from rolleval.datasets.sources import chosen_benchmarks
+from rolleval.datasets.text_files import read_document, resolve_beside, with_paths_beside
 from rolleval.errors import InputError, did_you_mean
 from rolleval.models.local.checkpoints import Checkpoint, TrainingStep, check_pattern_options, is_pattern
-from rolleval.runs.run import without_secrets
-from rolleval.runs.stated_secrets import refuse_stated_secrets
-from rolleval.service.matrix import expand_matrix
-from rolleval.service.watch_fields import ModelFields, Snapshots, WatchFields
+from rolleval.runs.run import refuse_stated_secrets, without_secrets
+from rolleval.secrets import secrets_in
+from rolleval.snapshots.settings import ANNOUNCED_WITHIN, Cutting, PaperSelection
 from rolleval.store.files import absolute_location
+
+Event = Literal["failure", "snapshot", "drop"]
+
+MOST_MODELS = 1000
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_SHORTHANDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
+_SLUG = r"[a-z0-9][a-z0-9-]*"
 
 FILE_VARIABLE = "ROLLEVAL_WATCH"
 """This variable tells a worker's flow runs where the file is. A parameter would let a form change the path."""
@@ -33,6 +48,137 @@ _REFUSED = {
     "same_model": "would switch the check of the model off for good. Give --same-model to one `rolleval run`",
     "part": "is for one job of an array",
 }
+
+_Path = tuple[str, ...]
+# A name is stored and shown, so it is never made from something that may be a secret.
+_NOT_IN_A_NAME = re.compile("key|header|url|command")
+
+
+class NamedSecret(Options):
+    """This names the environment variable or the Prefect block that holds a secret."""
+
+    kind: Literal["env", "block"]
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.name}"
+
+
+Secret = SecretStr | NamedSecret
+
+
+def _secret(value: Any) -> Any:
+    if isinstance(value, str):
+        return SecretStr(value)
+    for kind, pattern in (("env", r"[A-Za-z_]\w*"), ("block", _SLUG)):
+        if isinstance(value, dict) and list(value) == [kind] and re.fullmatch(pattern, str(value[kind]), re.ASCII):
+            return NamedSecret(kind=kind, name=str(value[kind]))
+    raise ValueError('must name a secret, as { env = "VARIABLE" } or { block = "a-secret-block" }')
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _webhook(secret: Secret) -> Secret:
+    if isinstance(secret, SecretStr) and not _is_web_address(secret.get_secret_value()):
+        raise ValueError("must be a URL that starts with http:// or https://, or name a secret that holds one")
+    return secret
+
+
+def _duration(value: Any) -> Any:
+    match = re.fullmatch(r"\s*(\d{1,4}(?:\.\d+)?) ?([smhdw])\s*", value) if isinstance(value, str) else None
+    if not match:
+        raise ValueError('must be a number with s, m, h, d or w, such as "30d"')
+    return timedelta(seconds=float(match[1]) * _UNIT_SECONDS[match[2]])
+
+
+def _cron(text: str) -> str:
+    text = _SHORTHANDS.get(text.strip().lower(), " ".join(text.split()))
+    try:
+        if len(text.split()) != 5:
+            raise CronSimError("it takes five fields")
+        next(CronSim(text, datetime.now(UTC)))
+    except (CronSimError, StopIteration, ValueError) as error:
+        raise ValueError(f'is not a cron line such as "0 6 * * *": {str(error).lower() or "it never fires"}') from None
+    return text
+
+
+def _zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError('is not a time zone such as "Europe/Berlin"') from None
+    return name
+
+
+def _matching(pattern: str, meaning: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {meaning}")
+        return text
+
+    return AfterValidator(check)
+
+
+_Secret = Annotated[Secret, BeforeValidator(_secret)]
+_Duration = Annotated[timedelta, BeforeValidator(_duration)]
+
+
+class Schedule(Options):
+    cron: Annotated[str, AfterValidator(_cron)]
+    timezone: Annotated[str, AfterValidator(_zone)] = "UTC"
+
+
+class Notify(Options):
+    block: Annotated[str, _matching(f"{_SLUG}/{_SLUG}", "a block's TYPE/NAME, such as slack-webhook/evals")] | None = (
+        None
+    )
+    webhook: Annotated[_Secret, AfterValidator(_webhook)] | None = None
+    on: list[Event] = ["failure", "snapshot", "drop"]
+
+    @model_validator(mode="after")
+    def _has_a_recipient(self) -> "Notify":
+        if not self.block and not self.webhook:
+            raise ValueError("needs a block or a webhook")
+        return self
+
+
+class Snapshots(PaperSelection, Cutting):
+    first: FirstDay | None = Field(default=None, alias="from")
+    per_domain: Count = Field(default=100, ge=1)
+    lag: _Duration = ANNOUNCED_WITHIN
+    """A month is built this long after its end, when its last papers have been announced."""
+    output: Annotated[str, StringConstraints(min_length=1)]
+
+    @property
+    def rows(self) -> str:
+        return f"{self.output}/rows"
+
+
+class WatchFields(Options):
+    name: Annotated[str, _matching(r"[a-z0-9][a-z0-9-]{0,39}", "up to 40 small Latin letters, digits and hyphens")]
+    schedule: Schedule | None = None
+    settle: _Duration = timedelta(seconds=15)
+    other_models: bool = True
+    """If this is true, the form takes a model that is not listed."""
+    roll_max_cost: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)] | None = None
+    notify: Notify | None = None
+    snapshot: Snapshots | None = None
+    models: list[dict[str, Any]] = Field(default=[], max_length=MOST_MODELS)
+
+
+class ModelFields(Options):
+    """A `[[models]]` table has these settings besides a run's. All but `name` may also stand at the top of the file."""
+
+    name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)] | None = None
+    api_key: _Secret | None = None
+    judge_api_key: _Secret | None = None
+    refresh: _Duration | None = None
 
 
 @dataclass(frozen=True)
@@ -245,3 +391,74 @@ def _check_setting_names(table: Mapping[str, Any], also_allowed: set[str], where
             if name in (*WatchFields.model_fields, "timezone"):
                 raise InputError(f"{where}{name} belongs at the top, above every table")
             raise InputError(f"{where}{name} is not a setting{did_you_mean(name, known)}")
+
+
+_SETTINGS = {*RunConfig.model_fields, *ModelFields.model_fields}
+
+
+def expand_matrix(table: Mapping[str, Any], shared: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
+    """Expand a `[[models]]` table with a `matrix` into a table for each combination of its values."""
+    base = {name: value for name, value in table.items() if name != "matrix"}
+    if "matrix" not in table:
+        return [base]
+    axes = dict(_axes(table["matrix"], ("matrix",), where))
+    count = math.prod(map(len, axes.values()))
+    if count > MOST_MODELS:
+        raise InputError(f"{where}matrix has {count:,} combinations, and the limit is {MOST_MODELS:,}")
+    return [
+        _combination(base, shared, dict(zip(axes, values, strict=True)), where) for values in product(*axes.values())
+    ]
+
+
+def _axes(value: Any, path: _Path, where: str) -> Iterator[tuple[_Path, list[Any]]]:
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            yield from _axes(inner, (*path, name), where)
+    elif isinstance(value, list) and value and len(path) > 1:
+        yield path[1:], value
+    else:
+        kind = "a list of values" if len(path) > 1 else 'a table of lists, such as matrix.model = ["a", "b"]'
+        raise InputError(f"{where}{'.'.join(path)} must be {kind}")
+
+
+def _combination(
+    base: dict[str, Any], shared: Mapping[str, Any], chosen: dict[_Path, Any], where: str
+) -> dict[str, Any]:
+    table = dict(base)
+    labels: dict[str, str] = {}
+    label = None
+    # Whole tables of settings go first, so that single values are set inside them.
+    for path, value in sorted(chosen.items(), key=lambda pair: not _is_bundle(*pair)):
+        if _is_bundle(path, value):
+            table |= {name: own for name, own in value.items() if name != "name"}
+            label = " ".join(filter(None, [label, str(value.get("name", ""))]))
+            labels |= {path[0]: str(value.get("name") or value.get("model") or "")}
+        else:
+            table[path[0]] = _with(table.get(path[0], shared.get(path[0])), path[1:], value)
+            if not _NOT_IN_A_NAME.search(path[0]) and not secrets_in({path[-1]: value}):
+                labels[path[-1]] = value if isinstance(value, str) else json.dumps(value, default=str)
+    model = str(table.get("model", shared.get("model", "")))
+    bundles = {path[0] for path, value in chosen.items() if _is_bundle(path, value)}
+    settings = [f"{name}={text}" for name, text in labels.items() if name not in (*bundles, "model")]
+    name = base.get("name")
+    fields = re.findall(r"\{(\w+)\}", name) if isinstance(name, str) else []
+    if isinstance(name, str) and fields:
+        unknown = set(fields) - {"model", *labels}
+        if unknown:
+            raise InputError(f"{where}name has {{{min(unknown)}}}, and the matrix has only {', '.join(labels)}")
+        return table | {"name": re.sub(r"\{(\w+)\}", lambda match: {"model": model, **labels}[match[1]], name)}
+    names_model = not name or any(path == ("model",) or path[0] in bundles for path in chosen)
+    words = [*filter(None, [name and str(name), label or (model if names_model else None)]), *settings]
+    return table | {"name": " ".join(words)} if words != [model] else table
+
+
+def _is_bundle(path: _Path, value: Any) -> bool:
+    """Tell whether a value is a table of settings that belong together, such as a model with its URL."""
+    return len(path) == 1 and isinstance(value, dict) and (path[0] == "model" or path[0] not in _SETTINGS)
+
+
+def _with(table: Any, path: _Path, value: Any) -> Any:
+    if not path:
+        return value
+    inner = table if isinstance(table, dict) else {}
+    return inner | {path[0]: _with(inner.get(path[0]), path[1:], value)}

@@ -1,12 +1,17 @@
-"""Write, read and compact the append-only Parquet files under `answers/`, and find a cache key in them."""
+"""Write, read and compact the append-only Parquet files under `answers/`, and look answers up by their cache keys."""
 
 import json
 import logging
+import os
+import pickle
+import tempfile
 import threading
+import weakref
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Literal, TypeVar
+from functools import lru_cache, partial
+from typing import IO, Literal, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +23,9 @@ from rolleval.errors import DamagedFileError, MissingFileError, StoreError
 from rolleval.providers import Finish, finish_of
 from rolleval.store import parquet
 from rolleval.store.answers import Answer, Charge, Partition, State, lowered_limit
-from rolleval.store.chunks import in_chunks, slices, text_bytes
 from rolleval.store.files import Store, is_remote
 from rolleval.store.legacy import is_miscounted
-from rolleval.store.spool import AnswerSpool
+from rolleval.store.parquet import in_chunks, slices, text_bytes
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +57,66 @@ _REPLACES = b"replaces"
 
 # A compaction may remove a file between its listing and its reading.
 _listing_again = retry(retry=retry_if_exception_type(MissingFileError), stop=stop_after_attempt(20), reraise=True)
+
+# Shards come in the order of their partitions, so only the last few indexes are needed again.
+_KEPT_INDEXES = 3
+_FRESH_BYTES_IN_MEMORY = 1 << 20
+
+
+class AnswerSpool(Mapping[str, Answer]):
+    """Answers by their cache keys. The first chunk of them stays in memory, and the rest go to a temporary file.
+
+    The store has answers in the order of their arrival, and they are used in the order of their rows. Without the
+    temporary file, each chunk of rows would have to read all of its shard's files again.
+    """
+
+    def __init__(self, bytes_in_memory: int | None = None) -> None:
+        self._entries: dict[str, Answer | range] = {}
+        """Each is an answer, or the positions of its bytes in the file."""
+        self._room = min(parquet.CHUNK_BYTES, bytes_in_memory or parquet.CHUNK_BYTES)
+        self._file: IO[bytes] | None = None
+
+    def __getitem__(self, key: str) -> Answer:
+        entry = self._entries[key]
+        if not isinstance(entry, range):
+            return entry
+        assert self._file
+        answer: Answer = pickle.loads(os.pread(self._file.fileno(), len(entry), entry.start))
+        return answer
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._file is None
+
+    def add(self, answers: Iterable[Answer]) -> None:
+        for answer in answers:
+            self._room -= parquet.text_bytes(answer)
+            self._entries[answer.key] = answer if self._room >= 0 else self._write(answer)
+
+    def _write(self, answer: Answer) -> range:
+        try:
+            if not self._file:
+                # Without a buffer, a full disk shows here rather than when the file is closed.
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed with the spool)
+                weakref.finalize(self, self._file.close)
+            start = self._file.tell()
+            content = pickle.dumps(answer)
+            while content:
+                content = content[self._file.write(content) :]
+            return range(start, self._file.tell())
+        except OSError as error:
+            raise StoreError(
+                f"cannot keep long replies in a temporary file: {error.strerror}. Set TMPDIR to a folder with room"
+            ) from error
 
 
 def key_array(keys: Iterable[str]) -> Keys:
@@ -362,3 +426,55 @@ def _merge(files: AnswerFiles, group: dict[str, pa.Table]) -> None:
 
 def _name(path: str) -> str:
     return path.rpartition("/")[2]
+
+
+class AnswerSource(Protocol):
+    def load(self, partition: Partition, keys: Sequence[str]) -> Mapping[str, Answer]:
+        """Return the answer that counts for each of these cache keys that has one."""
+
+
+class StoredAnswers:
+    """Reads a run's view of the store, building a partition's index once for all of its shards.
+
+    It does not see what is stored after it has built an index. Threads may share it.
+    """
+
+    def __init__(self, store: Store, run_id: str, on_damage: OnDamage = "set aside") -> None:
+        self._lock = threading.Lock()
+        self._index = lru_cache(_KEPT_INDEXES)(lambda partition: AnswerIndex(store, partition, run_id, on_damage))
+
+    def load(self, partition: Partition, keys: Sequence[str]) -> Mapping[str, Answer]:
+        with self._lock:
+            return self._index(partition).load(key_array(keys))
+
+    def find(self, partition: Partition, keys: Keys) -> NDArray[np.void]:
+        """Return what `AnswerIndex.find` does."""
+        with self._lock:
+            return self._index(partition).find(keys)
+
+    def forget(self) -> None:
+        """See the store as it is now."""
+        with self._lock:
+            self._index.cache_clear()
+
+
+class FreshAnswers:
+    """The answers that one unit has received, in front of the stored ones. Scoring them needs no read of the store."""
+
+    def __init__(self, stored: StoredAnswers) -> None:
+        self.arrived = AnswerSpool(_FRESH_BYTES_IN_MEMORY)
+        self._stored = stored
+        self._lock = threading.Lock()
+
+    def add(self, answers: Iterable[Answer]) -> None:
+        with self._lock:
+            self.arrived.add(answers)
+
+    def load(self, partition: Partition, keys: Sequence[str]) -> Mapping[str, Answer]:
+        lacking = [key for key in keys if key not in self.arrived]
+        if not lacking:
+            return self.arrived
+        stored = self._stored.load(partition, lacking)
+        if not self.arrived:
+            return stored
+        return ChainMap(self.arrived, stored)  # type: ignore[arg-type]

@@ -4,11 +4,14 @@ import json
 import os
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
+from math import exp, fsum
 from typing import Any, Literal, NamedTuple
+
+import orjson
 
 from rolleval.results import Record
 from rolleval.store.files import Store, unique_name
@@ -24,6 +27,11 @@ BY_CONTEXT = -1
 # system call for each id, which hands the GIL to another thread.
 _IDS = random.Random()
 os.register_at_fork(after_in_child=_IDS.seed)
+
+_VERSION = 2
+# Rounding to 16 bits lets true probabilities add up to a little over 1.
+_MOST_TOTAL = 1.1
+_MOST_LOGPROB = 0.01
 
 
 class Answer(NamedTuple):
@@ -178,3 +186,19 @@ def record_epoch(store: Store, model: ModelRecord, epoch: int) -> None:
     if store.get(path) is None:
         content = canonical_json(EpochRecord(epoch=epoch, identity=model.identity).model_dump())
         store.put(path, content.encode() + b"\n")
+
+
+def stored_tokens(tokens: Mapping[str, float]) -> str:
+    return orjson.dumps({"version": _VERSION, "tokens": tokens}).decode()
+
+
+def spellings_of(letter: str) -> list[str]:
+    return list(dict.fromkeys([letter, f" {letter}", letter.lower(), f" {letter.lower()}"]))
+
+
+def are_logprobs(values: Collection[float]) -> bool:
+    """Tell whether these can be the log-probabilities of different next tokens, and are not probabilities or logits."""
+    highest = max(values, default=-1.0)
+    if highest > _MOST_LOGPROB:
+        return False
+    return highest < 0 or fsum(map(exp, values)) <= _MOST_TOTAL

@@ -20,7 +20,7 @@ from pydantic import ValidationError
 
 from rolleval.errors import DamagedFileError, InputError, RollevalError, StoreError
 from rolleval.results import Record
-from rolleval.store import bucket_check, s3
+from rolleval.store import s3
 from rolleval.text import excerpt
 
 log = logging.getLogger(__name__)
@@ -70,8 +70,8 @@ class Store:
 
     def has_create_only_writes(self) -> bool:
         """Tell whether only one of several writers can create a file. A process's first call checks a bucket."""
-        with self._explained("write", bucket_check.PROBE_FILE):
-            return not self._is_remote or bucket_check.check_bucket_once(self.uri, self._fs, self._retry.call)
+        with self._explained("write", s3.PROBE_FILE):
+            return not self._is_remote or s3.check_bucket_once(self.uri, self._fs, self._retry.call)
 
     def put(self, path: str, content: bytes, *, only_if_absent: bool = False) -> None:
         """Write a file. `only_if_absent` keeps an existing one, so read the file back to see whose it is."""

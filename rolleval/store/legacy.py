@@ -15,10 +15,9 @@ from rolleval.errors import DamagedFileError, MissingFileError
 from rolleval.results import PartResult, Record
 from rolleval.secrets import hidden_url, revealed_url
 from rolleval.store import runs
-from rolleval.store.answers import EpochRecord, Partition, current_epoch, record_epoch
+from rolleval.store.answers import EpochRecord, Partition, are_logprobs, current_epoch, record_epoch, spellings_of
 from rolleval.store.batches import Order
 from rolleval.store.files import Store
-from rolleval.store.letter_answers import are_logprobs, spellings_of
 from rolleval.store.manifest import Manifest, ModelRecord, digest_of, run_digest
 
 if TYPE_CHECKING:

@@ -11,8 +11,7 @@ from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, 
 
 from rolleval.errors import InputError
 from rolleval.results import Notice
-from rolleval.service.watch import Watch
-from rolleval.service.watch_fields import Secret
+from rolleval.service.watch import Secret, Watch
 from rolleval.tasks.secrets import read_secret
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,7 @@ from pydantic import SecretStr
 
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
-from rolleval.service.watch import WatchedModel
-from rolleval.service.watch_fields import NamedSecret, Secret
+from rolleval.service.watch import NamedSecret, Secret, WatchedModel
 
 
 def read_secret(secret: Secret) -> SecretStr:

@@ -11,8 +11,7 @@ import pytest
 
 import rolleval
 from rolleval import InputError, RunConfig
-from rolleval.pipeline.cluster.local_ray import LOOPBACK_ONLY
-from rolleval.pipeline.cluster.ray_cluster import slots_for
+from rolleval.pipeline.cluster.ray_pool import LOOPBACK_ONLY, slots_for
 from rolleval.pipeline.cluster.ray_worker import what_a_node_lacks
 from rolleval.pipeline.prepare import draft_run
 from testkit.clusters import ray_node

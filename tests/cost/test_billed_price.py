@@ -7,10 +7,8 @@ import pytest
 from aiohttp import web
 
 import rolleval
-from rolleval.models.price_list import ListEntry
-from rolleval.models.prices import listed_price
-from rolleval.models.responses import Completion, completion_in
-from rolleval.models.streams import StreamedReply
+from rolleval.models.prices import ListEntry, listed_price
+from rolleval.models.responses import Completion, StreamedReply, completion_in
 from testkit.batches import BatchStandIn
 from testkit.endpoint import completion_document, error
 from tests.support import write_mera

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import rolleval
 from rolleval import InputError
+from rolleval.pipeline.selection import most_rows
 from rolleval.runs.prompts import draw
-from rolleval.scoring.sampling import most_rows
 from testkit.endpoint import completion, error
 from testkit.rows import published_counts, write_rows
 from testkit.sampling import full_score, made_up_model, sample_until

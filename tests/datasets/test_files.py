@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rolleval import InputError
-from rolleval.datasets.encoding import open_text
 from rolleval.datasets.fields import MAX_ROW_CHARS
 from rolleval.datasets.file_formats import LocalFile, open_rows
+from rolleval.datasets.text_files import open_text
 from tests.support import FULL, files_in, mera_rows, parquet, pinned_rows, write_jsonl
 
 ROWS = [

@@ -12,7 +12,7 @@ import huggingface_hub.constants
 import pytest
 from aiohttp import web
 
-from rolleval.datasets import hub_retries
+from rolleval.datasets import hub_faults
 from rolleval.datasets.arxivroll import repo_of
 from rolleval.errors import HubUnavailableError
 from rolleval.store import leases
@@ -33,7 +33,7 @@ def waits(monkeypatch):
     waits = []
     monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=waits.append))
     monkeypatch.setattr("tenacity.time", SimpleNamespace(monotonic=lambda: sum(waits)))
-    monkeypatch.setattr(hub_retries, "_hubs_that_answered", set())
+    monkeypatch.setattr(hub_faults, "_hubs_that_answered", set())
     return waits
 
 

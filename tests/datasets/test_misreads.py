@@ -12,12 +12,12 @@ import pytest
 
 from rolleval import InputError
 from rolleval.config import DataConfig
-from rolleval.datasets import pinning, settling
+from rolleval.datasets import folders, pinning
 from rolleval.datasets.benchmark import rotations_of
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.multiple_choice import Item, row_of_item
+from rolleval.datasets.source_checks import check_sources
 from rolleval.datasets.sources import resolve
-from rolleval.datasets.watching import check_sources
 from rolleval.store import datasets, parquet
 from rolleval.store.files import open_store
 from rolleval.store.manifest import PinnedSubset, digest_of
@@ -253,7 +253,7 @@ def test_a_new_file_that_grows_while_it_is_watched_is_refused(read, tmp_path, mo
             file.write_text(file.read_text() + json.dumps(IN_ORDER) + "\n")
 
     monkeypatch.delenv("ROLLEVAL_SETTLE_SECONDS")
-    monkeypatch.setattr(settling.time, "sleep", append_meanwhile)
+    monkeypatch.setattr(folders.time, "sleep", append_meanwhile)
     with pytest.raises(InputError, match="still being written"):
         read(file)
     os.utime(file, (time.time() - 60, time.time() - 60))

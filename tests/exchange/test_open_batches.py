@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from rolleval.control import Stop
-from rolleval.pipeline.answering import batch_queue
+from rolleval.pipeline.answering import batch_asker
 from rolleval.store.batches import Group, Order
 from testkit.batches import BatchStandIn, Ending
 from testkit.endpoint import StandIn, error
@@ -113,10 +113,10 @@ def test_a_provider_that_knows_no_expiry_still_gets_its_batch(evaluate, endpoint
 @pytest.mark.parametrize("has_open_batches", [True, False])
 def test_the_queue_is_waited_for_beyond_a_day_while_a_batch_holds_it(monkeypatch, has_open_batches):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(batch_queue, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(batch_asker, "time", SimpleNamespace(monotonic=lambda: clock.now))
     stop = Stop()
     monkeypatch.setattr(stop, "wait", lambda _: False)
-    queue = batch_queue.BatchQueue(SimpleNamespace(has_open_batches=lambda: has_open_batches), stop)
+    queue = batch_asker.BatchQueue(SimpleNamespace(has_open_batches=lambda: has_open_batches), stop)
     group = Group(family="f", subset="s", sent={}, prompt_bytes={"key": 10})
     order = Order(base_url="", input_file_id="file", run_id="run", most_dollars=0, groups=[group])
     for hours in (0, 72):

@@ -11,7 +11,7 @@ from rolleval import InputError
 from rolleval.config import ServerOptions
 from rolleval.models.identity import identify
 from rolleval.models.local import backends
-from rolleval.models.local.loops import is_looping
+from rolleval.models.local.cpu_model import is_looping
 from rolleval.snapshots.generator.building import Build
 from rolleval.snapshots.settings import BuildSettings
 from testkit.model import BASE_MODEL, SMALL_MODEL

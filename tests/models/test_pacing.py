@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from rolleval.models.rates import Allowances, Rates
+from rolleval.models.rate_limits import Allowances, Rates
 from testkit.capacity import Capacity
 from testkit.endpoint import error
 from testkit.rows import write_rows

@@ -8,7 +8,7 @@ import pytest
 
 import rolleval
 from rolleval import InputError
-from rolleval.models.quotes import without_quotes
+from rolleval.models.responses import without_quotes
 from testkit.batches import BatchStandIn
 from testkit.endpoint import completion, error
 from tests.support import samples_of, write_jsonl

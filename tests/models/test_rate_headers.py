@@ -5,7 +5,7 @@ import time
 import pytest
 
 from rolleval.models.pacing import FIRST_LIMIT
-from rolleval.models.rates import Allowance, Allowances, allowances_in
+from rolleval.models.rate_limits import Allowance, Allowances, allowances_in
 from rolleval.report.progress import Meter
 from testkit.minute_limits import Account, Limit, ask_in_simulated_time
 from tests.support import FULL

@@ -2,10 +2,10 @@
 
 import pytest
 
-from rolleval.models.local import hardware
-from rolleval.models.local.diagnosis import diagnose, phase_of
+from rolleval.models.local import sizing
+from rolleval.models.local.server import diagnose, phase_of
 from rolleval.models.local.sizing import Machine, Sizing, parameters_of, sizing_for
-from rolleval.processes import cores
+from rolleval.processes import runtime
 
 H100 = Machine(cores=16, gpu_gibibytes=79.6, replicas=1)
 HEALTHY = [
@@ -36,17 +36,17 @@ def test_parameters_are_estimated_from_the_shape():
 
 
 def test_cores_respect_a_containers_quota_and_slurms_allocation(tmp_path, monkeypatch):
-    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(runtime.os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(runtime, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(runtime, "_OWN_CGROUPS", tmp_path / "own")
     (tmp_path / "own").write_text("0::/job/task\n")
     (tmp_path / "job" / "task").mkdir(parents=True)
     (tmp_path / "job" / "task" / "cpu.max").write_text("max 100000\n")
-    assert cores.usable_cores() == 64
+    assert runtime.usable_cores() == 64
     (tmp_path / "job" / "cpu.max").write_text("750000 100000\n")
-    assert cores.usable_cores() == 8
+    assert runtime.usable_cores() == 8
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "3")
-    assert cores.usable_cores() == 3
+    assert runtime.usable_cores() == 3
 
 
 @pytest.mark.parametrize(
@@ -59,11 +59,11 @@ def test_a_process_uses_one_mig_slice(monkeypatch, chosen, expected):
         "MIG 1g.10gb     Device  1: (UUID: MIG-b)",
         "GPU 1: H100 (UUID: GPU-1)",
     ]
-    monkeypatch.setattr(hardware, "_nvidia_smi", lambda flag, *_: listing if flag == "-L" else ["81920", "81920"])
+    monkeypatch.setattr(sizing, "_nvidia_smi", lambda flag, *_: listing if flag == "-L" else ["81920", "81920"])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if chosen:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
-    assert (hardware.visible_gpus(), hardware.gpu_gibibytes()) == expected
+    assert (sizing.visible_gpus(), sizing.gpu_gibibytes()) == expected
 
 
 @pytest.mark.parametrize(

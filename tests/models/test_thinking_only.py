@@ -53,7 +53,7 @@ def test_thinking_that_always_takes_the_whole_limit_names_the_limit(evaluate, en
 
 
 def test_a_few_such_replies_at_the_start_are_kept_and_billed_once(evaluate, endpoint, monkeypatch):
-    monkeypatch.setattr("rolleval.pipeline.answering.direct.SAVE_SECONDS", 0)
+    monkeypatch.setattr("rolleval.pipeline.answering.direct_asker.SAVE_SECONDS", 0)
     endpoint.behaviour = lambda _: only_reasoning() if endpoint.requests <= 12 else None
     endpoint.delay = 0.3
     result = evaluate(concurrency=60, price="0,1e6")

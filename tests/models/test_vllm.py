@@ -15,7 +15,7 @@ from rolleval.config import ServerOptions
 from rolleval.models import likelihood_client
 from rolleval.models.identity import identify
 from rolleval.models.local import backends
-from rolleval.models.local.hardware import visible_gpus
+from rolleval.models.local.sizing import visible_gpus
 from rolleval.pipeline import prepare
 from testkit.endpoint import error
 from testkit.environment import VLLM_ON_A_CPU

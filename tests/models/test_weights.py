@@ -12,10 +12,9 @@ from rolleval import InputError
 from rolleval.config import ServerOptions
 from rolleval.models.identity import identify
 from rolleval.models.local.guard.rolleval_architecture import architecture_of
-from rolleval.models.local.vllm_fit import Architecture, describe_unfit_weights, refusal_before_loading
+from rolleval.models.local.vllm_weight_check import Architecture, describe_unfit_weights, refusal_before_loading
 from rolleval.models.local.weights import changes_its_base, locate_weights
-from rolleval.pipeline.answering import direct as ask
-from rolleval.pipeline.answering import load_check
+from rolleval.pipeline.answering import direct_asker, preflight
 from testkit.tiny_models import compiled, diverged, renamed, without, write_adapter, write_base, write_changed
 
 pytestmark = pytest.mark.slow
@@ -50,7 +49,7 @@ def logits_of(model):
 
 
 def loaded(base, adapter=None):
-    from rolleval.models.local.loading import load_adapter, load_model
+    from rolleval.models.local.cpu_model import load_adapter, load_model
 
     model = load_model(str(base), "float32", {})
     if adapter:
@@ -186,8 +185,8 @@ def test_stored_answers_of_unsound_weights_are_not_reused(base, tmp_path, evalua
 
     settings = {"model": write_changed(tmp_path / "copy", base, spoil), "api_url": None, "backend": "transformers"}
     with pytest.MonkeyPatch.context() as without_checks:
-        without_checks.setattr(ask, "local_server", unchecked_server)
-        without_checks.setattr(load_check, "_is_unchecked", lambda _: False)
+        without_checks.setattr(direct_asker, "local_server", unchecked_server)
+        without_checks.setattr(preflight, "_is_unchecked", lambda _: False)
         assert evaluate(**settings, limit=1).complete
     with pytest.raises(InputError, match=words):
         evaluate(**settings, limit=1)

@@ -11,7 +11,7 @@ from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect
 
 from rolleval.processes.logins import Login
-from rolleval.report.viewer import run_list
+from rolleval.report.viewer import pages
 from rolleval.report.viewer.pages import Viewer
 from rolleval.report.viewer.server import entry_link, viewer_server
 from testkit.endpoint import completion
@@ -141,7 +141,7 @@ def test_a_search_goes_on_where_it_left_off_and_copies_nothing(evaluate, tmp_pat
 
 
 def test_the_list_updates_sorts_searches_and_keeps_ticks(evaluate, models, endpoint, viewer, visit, flags, monkeypatch):
-    monkeypatch.setattr(run_list, "RUNS_A_PAGE", 2)
+    monkeypatch.setattr(pages, "RUNS_A_PAGE", 2)
     monkeypatch.setattr("rolleval.report.viewer.pages.RUNS_A_PAGE", 2)
     evaluate(model="poor", price="9,9")
     evaluate(model="good", name="Берёза", tag=["night"], limit=2, price="1,1")

@@ -14,7 +14,7 @@ import pytest
 
 import rolleval
 from rolleval.control import GRACE_SECONDS
-from rolleval.pipeline.answering.direct import SAVE_SECONDS
+from rolleval.pipeline.answering.direct_asker import SAVE_SECONDS
 from testkit import forked
 from testkit.endpoint import completion_document
 from testkit.paid import NO_CREDIT, PRICE, REPLY_TOKENS, PaidStandIn

@@ -10,8 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rolleval
-from rolleval.report.viewer.index import SampleIndex
-from rolleval.report.viewer.queries import Query, page_of
+from rolleval.report.viewer.sample_search import Query, SampleIndex, page_of
 from rolleval.runs.run import open_run
 from rolleval.store.files import open_store
 from testkit.endpoint import StandIn, completion, error

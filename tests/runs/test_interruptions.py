@@ -6,7 +6,7 @@ import pytest
 
 from rolleval import RunConfig
 from rolleval.errors import StoreError
-from rolleval.pipeline.answering import direct as ask
+from rolleval.pipeline.answering import direct_asker
 from rolleval.pipeline.dry_run import preview
 from rolleval.pipeline.prepare import draft_run
 from tests.support import FULL, finish, shared, start, wait_until
@@ -72,7 +72,7 @@ def test_a_killed_run_is_listed_and_resumes_without_its_data_files(
     process.kill()
     finish(process)
     with monkeypatch.context() as later:
-        later.setattr("rolleval.store.heartbeats.SILENT_SECONDS", 0)
+        later.setattr("rolleval.store.attempts.SILENT_SECONDS", 0)
         shown = cli("show", "latest", "--store", store)
     assert (shown.returncode, "no scores yet" in shown.stdout, "rolleval resume" in shown.stderr) == (1, True, True)
     assert cli("export", "latest", "--store", store).returncode == 2
@@ -84,7 +84,7 @@ def test_a_killed_run_is_listed_and_resumes_without_its_data_files(
 @pytest.mark.slow
 def test_while_the_store_is_away_asking_pauses_and_nothing_is_lost(evaluate, endpoint, monkeypatch):
     endpoint.delay = 0.15
-    write, requests_at_failures = ask.write_answers, []
+    write, requests_at_failures = direct_asker.write_answers, []
 
     def away_at_first(*arguments):
         if len(requests_at_failures) < 6:
@@ -92,7 +92,7 @@ def test_while_the_store_is_away_asking_pauses_and_nothing_is_lost(evaluate, end
             raise StoreError("away")
         write(*arguments)
 
-    monkeypatch.setattr(ask, "write_answers", away_at_first)
+    monkeypatch.setattr(direct_asker, "write_answers", away_at_first)
     result = evaluate(concurrency=1, subsets=["2024b_cs_s", "2025a_*"])
     assert requests_at_failures[-2] == requests_at_failures[-1] < 50
     assert (result.complete, endpoint.requests) == (True, 50)
@@ -104,8 +104,8 @@ def test_a_store_that_stays_away_stops_the_run(evaluate, endpoint, monkeypatch):
         raise StoreError("the store is away")
 
     endpoint.delay = 0.2
-    monkeypatch.setattr(ask, "write_answers", away)
-    monkeypatch.setattr(ask, "SAVE_RETRY_SECONDS", 0)
+    monkeypatch.setattr(direct_asker, "write_answers", away)
+    monkeypatch.setattr(direct_asker, "SAVE_RETRY_SECONDS", 0)
     result = evaluate(concurrency=1)
     assert (result.complete, result.stopped) == (False, "the store is away.")
     assert endpoint.requests < 30

@@ -10,8 +10,8 @@ from aiohttp import web
 
 import rolleval
 from rolleval import InputError
-from rolleval.models import probes
-from rolleval.models.probes import MOST_REQUESTS, PROBES
+from rolleval.models import fingerprints
+from rolleval.models.fingerprints import MOST_REQUESTS, PROBES
 from testkit.endpoint import StandIn, completion, completion_document, error
 
 
@@ -253,7 +253,7 @@ def test_noise_is_not_taken_for_a_change(evaluate, endpoint, store, noise):
 
 @pytest.fixture
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(probes, "PAUSES_BEFORE_REUSE", (0.0,) * len(probes.PAUSES_BEFORE_REUSE))
+    monkeypatch.setattr(fingerprints, "PAUSES_BEFORE_REUSE", (0.0,) * len(fingerprints.PAUSES_BEFORE_REUSE))
 
 
 @pytest.mark.usefixtures("_no_pauses")

@@ -127,7 +127,7 @@ def test_abandoned_requests_are_shown_and_count_toward_the_cap(
     finish(process)
     release.set()
     with monkeypatch.context() as later:
-        later.setattr("rolleval.store.heartbeats.SILENT_SECONDS", 0)
+        later.setattr("rolleval.store.attempts.SILENT_SECONDS", 0)
         assert "that may have been billed and lost" in " ".join(cli("show", "latest", "--store", store).stdout.split())
 
     resumed = cli("resume", "latest", "--store", store, "--json")

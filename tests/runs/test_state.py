@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rolleval.store import heartbeats
+from rolleval.store import attempts
 from testkit.endpoint import completion, error
 from tests.support import FULL, files_in, finish, start, wait_until
 
@@ -17,7 +17,7 @@ def listed(cli, store):
 
 @pytest.fixture
 def _quick_beats(monkeypatch):
-    monkeypatch.setattr(heartbeats, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(attempts, "BEAT_SECONDS", 0.05)
 
 
 @pytest.mark.usefixtures("_quick_beats")
@@ -36,7 +36,7 @@ def test_a_running_run_says_so_and_stops_cleanly(evaluate, endpoint, cli, store,
         assert (refused.returncode, "rolleval stop" in refused.stderr) == (2, True)
         assert cli("prune", "--store", store).returncode == 0
         stopped = cli("stop", "slow", "--store", store, "--json").json()
-    assert (stopped["state"], stopped["stopped"]) == ("stopped", heartbeats.STOPPED_BY_COMMAND)
+    assert (stopped["state"], stopped["stopped"]) == ("stopped", attempts.STOPPED_BY_COMMAND)
     assert (running.result().complete, stopped["done"]) == (False, endpoint.requests)
     endpoint.delay = 0
     assert cli("resume", "slow", "--store", store).returncode == 0
@@ -56,7 +56,7 @@ def test_parts_are_followed_and_a_killed_one_has_crashed(flags, prefect, endpoin
 
         wait_until(lambda: len(found := rates()) == 2 and all(found), every=0.3)
         parts[0].kill()
-        monkeypatch.setattr(heartbeats, "SILENT_SECONDS", 8)
+        monkeypatch.setattr(attempts, "SILENT_SECONDS", 8)
         threading.Timer(1, lambda: setattr(endpoint, "delay", 0)).start()
         followed = cli("show", "latest", "--follow", "--store", store)
     finally:

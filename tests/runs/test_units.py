@@ -9,7 +9,7 @@ from rolleval.datasets import pinning
 from rolleval.errors import StoreError
 from rolleval.models.request_loop import RequestLoop
 from rolleval.processes.runtime import on_a_thread
-from rolleval.store import chunks
+from rolleval.store import parquet
 from rolleval.store.answer_files import AnswerIndex
 from rolleval.store.files import Store
 from testkit.endpoint import StandIn, completion
@@ -73,7 +73,7 @@ def test_a_row_that_another_unit_has_too_is_asked_judged_and_billed_once(judged,
 
 
 def test_long_replies_reach_the_judge_a_chunk_at_a_time(judged, endpoint, judge, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 25_000)
+    monkeypatch.setattr(parquet, "CHUNK_BYTES", 25_000)
     queued = []
     submit = RequestLoop.submit
 

@@ -9,8 +9,7 @@ from aiohttp import web
 
 from rolleval import InputError
 from rolleval.models import likelihood_client
-from rolleval.models.letter_mass import FIRST_ROWS, letter_logprobs
-from rolleval.models.token_lists import list_requests
+from rolleval.models.next_tokens import FIRST_ROWS, letter_logprobs, list_requests
 from rolleval.store import answer_files
 from testkit import likelihood
 from testkit.endpoint import completion_document, error

@@ -14,8 +14,8 @@ from scipy import stats
 import rolleval
 from rolleval import InputError
 from rolleval.analysis.standings import standings_of
-from rolleval.datasets.passages import fill_holes
-from rolleval.models.tokenizer import windows_of
+from rolleval.datasets.arxivroll import fill_holes
+from rolleval.models.likelihood_client import windows_of
 from rolleval.runs.run import open_run
 from rolleval.store.files import open_store
 from testkit import likelihood

@@ -10,7 +10,7 @@ import duckdb
 import pytest
 
 from rolleval import InputError
-from rolleval.scoring.sampling import most_rows
+from rolleval.pipeline.selection import most_rows
 from testkit.endpoint import completion
 from tests.support import FULL, mera_rows, read_jsonl, samples_of, write_jsonl, write_mera
 

@@ -32,7 +32,7 @@ from rolleval.scoring.statistics import (
     share,
     sign_test,
 )
-from rolleval.service.pick.rules import models_behind
+from rolleval.service.pick import models_behind
 
 pytestmark = pytest.mark.slow
 

@@ -13,9 +13,8 @@ import httpx
 import pytest
 from aiohttp import web
 
-from rolleval.flows.prefect_api import announce_api, announced_server, own_server_at
+from rolleval.flows.prefect_api import announce_api, announced_server, own_server_at, start_relay
 from rolleval.processes.logins import live_login, login_file, private_file
-from rolleval.processes.relay import start_relay
 from rolleval.report.viewer.pages import Viewer
 from rolleval.report.viewer.server import viewer_server
 from rolleval.store.files import open_store

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rolleval.models.probes import PROBES
+from rolleval.models.fingerprints import PROBES
 from testkit.endpoint import completion, error
 from testkit.hubs import HuggingFaceStandIn
 from testkit.rows import generate, write_rows
@@ -131,7 +131,7 @@ def test_a_file_that_grows_while_it_settles_is_left(roll, watch, rows, monkeypat
         waits.append(seconds)
         write_rows(rows, {"2025a_cs_p": 25})
 
-    monkeypatch.setattr("rolleval.datasets.settling.time", SimpleNamespace(time=time.time, sleep=sleep))
+    monkeypatch.setattr("rolleval.datasets.folders.time", SimpleNamespace(time=time.time, sleep=sleep))
     result = roll(watch(settle="1h"))
     assert waits == [pytest.approx(3600, abs=120)]
     assert outcomes(result) == {"m": ("evaluated", 40)}

@@ -76,8 +76,8 @@ def rolls(api, state):
 
 
 def test_a_form_a_schedule_and_a_dead_worker(stack, browser, cli, watch, rows, endpoint, monkeypatch, webhook):
-    monkeypatch.setattr("rolleval.flows.automations._CRASHED_AFTER", timedelta(seconds=40))
-    monkeypatch.setattr("rolleval.flows.automations._RESUMED_AFTER", timedelta(seconds=50))
+    monkeypatch.setattr("rolleval.flows.deployments._CRASHED_AFTER", timedelta(seconds=40))
+    monkeypatch.setattr("rolleval.flows.deployments._RESUMED_AFTER", timedelta(seconds=50))
     s3 = fsspec.filesystem("s3", use_listings_cache=False)
     s3.put(str(rows), "evals/source", recursive=True)
     store = "s3://evals/rolling"

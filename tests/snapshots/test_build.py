@@ -11,8 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rolleval.snapshots.generator.clean_prose import is_clean, without_letters_and_lists
-from rolleval.snapshots.generator.sentences import Sentence, split_sentences, stretches_of
+from rolleval.snapshots.generator.sentences import (
+    Sentence,
+    is_clean,
+    split_sentences,
+    stretches_of,
+    without_letters_and_lists,
+)
 from testkit.papers import papers, paragraphs
 from tests.support import FULL, files_in, prefect_records, read_jsonl, shared, write_jsonl
 

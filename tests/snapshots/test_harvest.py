@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 
 from rolleval.control import Stop
-from rolleval.snapshots.harvest.arxiv import Arxiv
-from rolleval.snapshots.harvest.pages import paragraphs_of
+from rolleval.snapshots.arxiv import Arxiv
+from rolleval.snapshots.harvesting import paragraphs_of
 from testkit.arxiv import ArxivStandIn, Entry, latexml_page
 from testkit.papers import paragraphs
 from tests.support import FULL, missing_program, read_jsonl, toml

@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from rolleval.control import Stop
-from rolleval.snapshots.harvest.arxiv import Arxiv
+from rolleval.snapshots.arxiv import Arxiv
 from testkit.arxiv import ArxivStandIn, Entry
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
-from rolleval.store import bucket_check, files, leases
+from rolleval.store import files, leases, s3
 from rolleval.store.attempts import loss_records
 from rolleval.store.files import Store, open_store
 from testkit.endpoint import error
@@ -36,7 +36,7 @@ def test_a_sound_bucket_is_checked_once_in_silence_and_the_probe_is_no_data(rela
     opened = open_store(bucket, create=True)
     assert open_store(bucket, create=True).has_create_only_writes()
     assert (relay.methods, caplog.text) == (["GET", "PUT", "PUT", "POST", "PUT", "GET"], "")
-    assert opened.get(bucket_check.PROBE_FILE)
+    assert opened.get(s3.PROBE_FILE)
     assert (opened.walk(), list(opened.list(""))) == (["format.json"], ["format.json"])
     assert cli("verify", "--store", bucket).returncode == 0
 
@@ -122,7 +122,7 @@ def test_resume_checks_the_bucket_too(relay, bucket, evaluate, endpoint, cli, mo
     stopped = evaluate(store=bucket, limit=1)
     endpoint.behaviour = None
     relay.faults.add(fault)
-    monkeypatch.setattr(bucket_check, "_has_create_only_writes_by_uri", {})
+    monkeypatch.setattr(s3, "_has_create_only_writes_by_uri", {})
     done = cli("resume", stopped.run_id, "--store", bucket)
     assert (stopped.complete, done.returncode, done.stderr.count(f"{bucket} ")) == (False, 0, 1), done.stderr
 
@@ -175,7 +175,7 @@ def test_refused_checksums_name_the_setting_that_then_works(relay, bucket, cli, 
 def test_a_dry_run_on_pinned_rows_needs_no_write(relay, bucket, cli, rows, monkeypatch):
     assert cli("fetch", FULL, "--data", f"{FULL}={rows}", "--store", bucket).returncode == 0
     relay.faults.add("refuses writes")
-    monkeypatch.setattr(bucket_check, "_has_create_only_writes_by_uri", {})
+    monkeypatch.setattr(s3, "_has_create_only_writes_by_uri", {})
     flags = ["--model", "m", "--api-url", "http://127.0.0.1:9", "--datasets", FULL, "--store", bucket]
     assert cli("run", *flags, "--dry-run", "--json").json()["benchmarks"][FULL]["rows"] == 60
     refused = cli("run", *flags)

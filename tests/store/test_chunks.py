@@ -6,14 +6,14 @@ import time
 import pytest
 
 from rolleval.models import request_loop
-from rolleval.pipeline.answering.direct import DirectAsker
-from rolleval.store import chunks
+from rolleval.pipeline.answering.direct_asker import DirectAsker
+from rolleval.store import parquet
 from tests.support import FULL
 
 
 def test_a_chunk_holds_what_fits_and_an_oversized_item_stands_alone(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 10)
-    assert list(chunks.in_chunks([4, 6, 1, 25, 3, 3], int)) == [[4, 6], [1], [25], [3, 3]]
+    monkeypatch.setattr(parquet, "CHUNK_BYTES", 10)
+    assert list(parquet.in_chunks([4, 6, 1, 25, 3, 3], int)) == [[4, 6], [1], [25], [3, 3]]
 
 
 @pytest.mark.slow
@@ -25,7 +25,7 @@ def test_tiny_chunks_give_the_same_figures_and_samples(evaluate, cli, store, tmp
 
     first = evaluate()
     in_one_chunk = samples_of(first)
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 20)
+    monkeypatch.setattr(parquet, "CHUNK_BYTES", 20)
     second = evaluate()
     assert (second.asked, second.benchmarks[FULL].metrics) == (0, first.benchmarks[FULL].metrics)
     assert samples_of(second) == in_one_chunk

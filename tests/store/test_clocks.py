@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from rolleval.pipeline import status_file
+from rolleval.pipeline import runner
 from rolleval.results import PartResult
-from rolleval.store import files, heartbeats, runs
+from rolleval.store import attempts, files, runs
 from rolleval.store.files import name_after, open_store
 
 AHEAD_AND_BEHIND = pytest.mark.parametrize("minutes", [10, -10])
@@ -25,7 +25,7 @@ def clock_off_by(monkeypatch):
                 return datetime.now(tz) + timedelta(minutes=minutes)
 
         with monkeypatch.context() as patch:
-            for module in (files, heartbeats, status_file):
+            for module in (files, attempts, runner):
                 patch.setattr(module, "datetime", WrongClock)
             yield
 
@@ -40,8 +40,8 @@ def shown(cli, store):
 def beat(opened, run_id, minutes):
     """Write the heartbeat of a running process whose clock is off by some minutes."""
     now = datetime.now(UTC) + timedelta(minutes=minutes)
-    status = heartbeats.AttemptStatus(attempt="a", state="running", began_at=now, updated_at=now)
-    heartbeats.save_heartbeat(opened, run_id, status)
+    status = attempts.AttemptStatus(attempt="a", state="running", began_at=now, updated_at=now)
+    attempts.save_heartbeat(opened, run_id, status)
 
 
 @AHEAD_AND_BEHIND
@@ -60,7 +60,7 @@ def test_the_number_of_parts_that_was_used_last_counts(evaluate, cli, store, sho
         run_id = evaluate(part="1/3").run_id
     assert cli("resume", run_id, "--store", store, "--part", "2/2").returncode == 0
     assert [process["part"] for process in shown()["processes"]] == ["2/2"]
-    assert heartbeats.job_parts(open_store(str(store)), run_id) == [PartResult(index=2, count=2, complete=True)]
+    assert attempts.job_parts(open_store(str(store)), run_id) == [PartResult(index=2, count=2, complete=True)]
 
 
 @AHEAD_AND_BEHIND
@@ -79,7 +79,7 @@ def test_the_stores_clock_tells_a_live_process_from_a_dead_one(evaluate, store, 
 def test_a_run_that_crashed_long_ago_does_not_revive_in_a_copied_store(store):
     opened = open_store(str(store), create=True)
     beat(opened, "run", minutes=-3 * 24 * 60)
-    assert not heartbeats.active_heartbeats(opened, "run")
+    assert not attempts.active_heartbeats(opened, "run")
 
 
 @pytest.mark.slow
@@ -105,4 +105,4 @@ def test_parts_that_left_only_receipts_count_beside_those_with_a_status_file(eva
     opened = open_store(str(store))
     receipt = PartResult(index=1, count=2, complete=True)
     opened.put_record(f"runs/{run_id}/parts/20250101-000000-000abcdef.json", receipt)
-    assert heartbeats.job_parts(opened, run_id) == [receipt, PartResult(index=2, count=2, complete=True)]
+    assert attempts.job_parts(opened, run_id) == [receipt, PartResult(index=2, count=2, complete=True)]

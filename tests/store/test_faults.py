@@ -14,7 +14,7 @@ import pytest
 import rolleval
 from rolleval.errors import StoreError
 from rolleval.pipeline import evaluator
-from rolleval.pipeline.answering import direct as ask
+from rolleval.pipeline.answering import direct_asker
 from rolleval.processes import pool
 from rolleval.processes.runtime import rare_garbage_collection
 from rolleval.store import files
@@ -128,7 +128,7 @@ def test_a_full_disk_stops_the_run_and_spoils_nothing(evaluate, endpoint, store,
     endpoint.delay = 0.1
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", sync)
-        patch.setattr(ask, "SAVE_RETRY_SECONDS", 0)
+        patch.setattr(direct_asker, "SAVE_RETRY_SECONDS", 0)
         stopped = evaluate(concurrency=1)
     assert (stopped.complete, "No space left on device" in stopped.stopped) == (False, True)
     assert (cli("verify", "--store", store).returncode, list(store.rglob(".*"))) == (0, [])

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 import rolleval
-from rolleval.pipeline.housekeeping import pruning, rebuilding
+from rolleval.pipeline import pruning
 from testkit.endpoint import completion, error
 from tests.support import files_in, samples_of, write_mera
 
@@ -101,7 +101,7 @@ def test_samples_whose_answers_are_gone_stay(evaluate, cli, store):
 def test_samples_that_another_reader_has_made_stay(evaluate, command, monkeypatch):
     evaluate(limit=2)
     evaluate(limit=2)
-    monkeypatch.setattr(rebuilding, "READER_VERSION", -1)
+    monkeypatch.setattr(pruning, "READER_VERSION", -1)
     assert command("prune", "--json").json()["freed_bytes"] == 0
 
 

@@ -1,6 +1,6 @@
 """`merge --wait` learns from the job parts' status files that they are done."""
 
-from rolleval.pipeline.awaiting_parts import _all_parts_are_done
+from rolleval.pipeline.answering.parts import _all_parts_are_done
 from rolleval.runs.run import open_run
 from rolleval.store.files import open_store
 

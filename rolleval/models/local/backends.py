@@ -12,11 +12,10 @@ from typing import Any
 
 from rolleval.config import ServerOptions
 from rolleval.errors import InputError, install_hint
-from rolleval.models.local.hardware import gpu_gibibytes, visible_gpus
 from rolleval.models.local.server_args import options_of, split_words
-from rolleval.models.local.sizing import Machine, parameters_of, sizing_for
+from rolleval.models.local.sizing import Machine, gpu_gibibytes, parameters_of, sizing_for, visible_gpus
 from rolleval.models.local.tensors import EMBEDDING_LAYERS, adapted_layers, tensors_in
-from rolleval.models.local.vllm_fit import refusal_before_loading
+from rolleval.models.local.vllm_weight_check import refusal_before_loading
 from rolleval.models.local.weights import (
     changes_its_base,
     digest_without_weights,
@@ -26,7 +25,7 @@ from rolleval.models.local.weights import (
 )
 from rolleval.models.model import Model
 from rolleval.processes.children import HOST
-from rolleval.processes.cores import usable_cores
+from rolleval.processes.runtime import usable_cores
 from rolleval.store.manifest import Adapter, Weights, digest_of
 from rolleval.text import counted
 
@@ -281,7 +280,7 @@ def _transformers(model: Model, weights: Weights, arguments: list[str], swap_dig
             f"The backend transformers takes {', '.join(_FIELDS_ON_A_CPU)}."
         )
     name = weights.location if weights.in_folder else f"{weights.location}@{weights.revision}"
-    program = [sys.executable, "-m", "rolleval.models.local.batched_server", weights.location]
+    program = [sys.executable, "-m", "rolleval.models.local.cpu_server", weights.location]
     return Launch(
         title="transformers",
         command=[*program, *_as_words(_weight_options(weights)), *arguments],

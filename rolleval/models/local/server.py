@@ -1,11 +1,12 @@
-"""Start a local model's server, early where it is sure to be needed, restart it if it dies, and stop or keep it."""
+"""Start a local model's server, follow its log, restart it if it dies, and stop or keep it."""
 
 import json
 import logging
+import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -16,14 +17,12 @@ from typing import Any
 from rolleval.control import Stop
 from rolleval.errors import InputError
 from rolleval.models.local.backends import BASE_NAME, Call, Launch, launch_for, swap_calls
-from rolleval.models.local.diagnosis import diagnose, phase_of
 from rolleval.models.local.guard.rolleval_architecture import ROUTE as ARCHITECTURE_ROUTE
 from rolleval.models.local.tensors import is_trained, special_loading
-from rolleval.models.local.vllm_fit import Architecture, describe_unfit_weights
+from rolleval.models.local.vllm_weight_check import Architecture, describe_unfit_weights
 from rolleval.models.local.weights import check_unchanged
 from rolleval.models.model import Model
-from rolleval.models.nan_outputs import NAN_OUTPUTS, REPORTS_NAN
-from rolleval.models.responses import field_of, first_choice, parse_body
+from rolleval.models.responses import NAN_OUTPUTS, REPORTS_NAN, field_of, first_choice, parse_body
 from rolleval.processes.children import HOST, ChildServer, environment_without_keys, free_port
 from rolleval.store.manifest import Weights
 from rolleval.text import duration, excerpt
@@ -40,6 +39,51 @@ _REPORT_SECONDS = 15
 # This is shorter than a block of the prefix cache, which could change the last digits of a result.
 _SHORT_TEXT = "We train a small model on"
 _PROBE_TEXT = "We train a small model on the labelled images, and it then assigns labels to the rest."
+
+_PHASES = (
+    (r"Fetching \d+ files|Downloading|\.safetensors: +\d+%", "downloading the weights"),
+    (r"Starting to load model|Loading (safetensors|weights)", "reading the weights"),
+    (r"Model loading took|Dynamo bytecode|Compiling a graph|torch\.compile|Warming up", "compiling and warming up"),
+    (r"Capturing CUDA graph", "capturing CUDA graphs"),
+    (r"init engine .* took|Starting vLLM (API )?server", "opening its port"),
+)
+
+_CAUSES = (
+    (
+        r"out of memory|OutOfMemoryError|No available memory for the cache|KV cache is needed|Free memory on device",
+        "It does not fit in memory: raise --tensor-parallel, free the GPU, or quantise it.",
+    ),
+    (
+        r"GatedRepoError|gated repo|is restricted",
+        "The model is gated: accept its terms on Hugging Face, and set HF_TOKEN.",
+    ),
+    (
+        r"No module named 'rolleval_",
+        "vLLM guards only some routes with its key, so it needs rolleval's middleware. Let --server-command pass "
+        "PYTHONPATH on, and see the folders that it names.",
+    ),
+    (
+        r"embedding LoRA size|vLLM (does not|only) .*support.*(DoRA|LoRA|modules_to_save|lora_weights)",
+        "vLLM cannot run this adapter: use --backend transformers, or merge it into its base.",
+    ),
+    (r"no module or parameter named|weights were not initialized", "Its weights do not fit its config.json."),
+    (r"ModuleNotFoundError|ImportError", "Install what is missing into the server's environment."),
+    (
+        r"pass the argument `trust_remote_code=True|set the option `trust_remote_code=True",
+        "The model brings its own code. If you trust it, add --trust-remote-code.",
+    ),
+    (r"chat.template.*(not set|no longer allowed)", "It has no chat template: add --completions."),
+    (r"must be divisible by tensor parallel", "Choose another --tensor-parallel."),
+    (r"unrecognized arguments|invalid choice|No such option", "Check --server-args."),
+    (r"Failed to infer device type|No CUDA GPUs", "vLLM finds no GPU: try --backend transformers."),
+)
+
+_HEALTHY = re.compile(r"\b(INFO|DEBUG|WARNING)\b|Warning:")
+_ERROR = re.compile(r"(^|\s)[\w.]*(Error|Exception):")
+# These errors only say that another process, or an earlier step, has failed.
+_ECHO = re.compile(r"See (root cause|stack trace) above|EngineDeadError|Failed to load the (model config|tokenizer)")
+_ENGINE_GONE = re.compile(r"EngineDeadError|(died|exited) unexpectedly|Engine core initialization failed")
+_OFTEN_MEMORY = "The system does that when it runs out of memory, as does a job's or a container's limit."
 
 
 class _CallError(Exception):
@@ -316,3 +360,33 @@ class _Server(ExitStack):
                 self.wait_until_up(stop)
             except OSError as error:
                 stop.request(f"The local model server could not be restarted: {error}.", is_server_gone=True)
+
+
+def phase_of(lines: Sequence[str]) -> str:
+    """Name the furthest phase of loading that a log shows."""
+    text = "\n".join(lines)
+    return next((words for pattern, words in reversed(_PHASES) if re.search(pattern, text)), "starting up")
+
+
+def diagnose(lines: Sequence[str]) -> str:
+    """Explain an exit from the log, whose last line is the supervisor's account of the exit status."""
+    *lines, status = lines or ["It left no log."]
+    if "ended by signal" in status:
+        return f"{status} {_OFTEN_MEMORY}" if status.endswith(" 9.") else status
+    if REPORTS_NAN.search("\n".join(lines)):
+        return NAN_OUTPUTS
+    for line in lines:
+        _, is_ours, fault = line.partition("loading.WeightsError: ")
+        if is_ours:
+            return fault
+    faulty = [line for line in lines if not _HEALTHY.search(line)]
+    errors = [line for line in faulty if _ERROR.search(line) and not _ECHO.search(line)]
+    for pattern, advice in _CAUSES:
+        telling = [line for line in faulty if re.search(pattern, line, re.IGNORECASE)]
+        if telling:
+            return f"{status} Its log says: {excerpt(telling[-1], 500)}\n{advice}"
+    if errors:
+        return f"{status} Its log says: {excerpt(errors[-1], 600)}"
+    if any(map(_ENGINE_GONE.search, lines)):
+        return f"{status} Its engine's process had ended without an error, so it was probably killed. {_OFTEN_MEMORY}"
+    return " ".join([status, *(f"Its log says: {excerpt(line, 600)}" for line in faulty[-1:] if _ERROR.search(line))])

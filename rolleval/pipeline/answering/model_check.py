@@ -8,16 +8,15 @@ import pyarrow as pa
 from rolleval.advice import StoppedError
 from rolleval.control import Control
 from rolleval.errors import DamagedFileError
-from rolleval.models.fingerprints import Finding, compare, fill_missing_replies, find_name_change
+from rolleval.models.fingerprints import Finding, Prober, compare, fill_missing_replies, find_name_change
 from rolleval.models.model import CacheKeys, Model
 from rolleval.models.prices import learn_markup
-from rolleval.models.probes import Prober
 from rolleval.pipeline.answering.plan import Plan
 from rolleval.pipeline.answering.spending import spent_or_lost
 from rolleval.results import ModelCheck, StopReason
 from rolleval.runs.run import Run
 from rolleval.store.answer_files import AnswerFiles
-from rolleval.store.fingerprints import (
+from rolleval.store.checks import (
     CheckRecord,
     Fingerprint,
     OutageNote,

@@ -44,7 +44,7 @@ def plan_after_batches(prompts: Prompts, shards: list[Shard], control: Control) 
     if not orders or prompts.model.batch:
         return plan
     # The `openai` package is slow to import, and few runs get here.
-    from rolleval.pipeline.answering.batch import collect_ended_batches
+    from rolleval.pipeline.answering.batch_asker import collect_ended_batches
 
     batch_ids = collect_ended_batches(plan, orders, control.stop)
     if batch_ids:

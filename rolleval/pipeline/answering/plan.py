@@ -17,10 +17,9 @@ from rolleval.models.retries import RECENT_ROWS, Workload
 from rolleval.processes.pool import map_subsets
 from rolleval.runs.prompts import Prompts, Shard
 from rolleval.runs.run import Run
-from rolleval.store.answer_files import Keys, OnDamage, key_array, write_answers
-from rolleval.store.answer_reader import StoredAnswers
+from rolleval.store.answer_files import Keys, OnDamage, StoredAnswers, key_array, write_answers
 from rolleval.store.answers import Partition, State
-from rolleval.store.chunks import in_chunks
+from rolleval.store.parquet import in_chunks
 from rolleval.text import counted, duration
 
 log = logging.getLogger(__name__)

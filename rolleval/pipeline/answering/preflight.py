@@ -1,14 +1,21 @@
-"""What is checked and said just before a model's first request, while nothing has been paid for."""
+"""What is checked and said before a model is asked or its stored answers are reused, while nothing is paid for."""
 
 import logging
 import re
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+import orjson
+
 from rolleval import providers
-from rolleval.errors import StoreError
+from rolleval.control import Control
+from rolleval.errors import InputError, StoreError
+from rolleval.models.local.server import local_server
 from rolleval.models.model import Model
+from rolleval.models.next_tokens import LetterMass
+from rolleval.pipeline.answering.plan import Plan
 from rolleval.secrets import hidden_url
+from rolleval.store.answer_files import key_array
 from rolleval.store.answers import namesakes
 from rolleval.store.files import Store
 
@@ -49,3 +56,52 @@ def _plain_spelling(url: str) -> tuple[str, int | None, str]:
     host = (parts.hostname or "").rstrip(".")
     host = providers.FORMER_HOSTS.get(host, host)
     return "localhost" if _LOOPBACK.fullmatch(host) else host, parts.port, parts.path.removesuffix("/v1")
+
+
+def check_letters(plan: Plan, *, is_finished: bool) -> None:
+    """Judge the plan's stored answers. `is_finished` says that no more will be asked, so that even a few decide."""
+    prompts = plan.prompts
+    if prompts.model.settings.method != "letters" or not (is_finished or plan.reused.total()):
+        return
+    mass = LetterMass()
+    for partition, shards in prompts.by_partition(plan.shards).items():
+        index = prompts.index(partition)
+        for shard in shards:
+            rows = {prompt.key: prompt.row for prompt in prompts.load(shard)}
+            for key, answer in index.load(key_array(rows)).items():
+                if answer.logprobs:
+                    mass.add(rows[key].letters, orjson.loads(answer.logprobs)["tokens"], answer.reply)
+            if mass.is_enough:
+                return
+    if mass.is_too_little(is_finished=is_finished):
+        raise InputError(mass.refusal(prompts.model.record.name))
+
+
+def check_stored_weights(plan: Plan, control: Control) -> None:
+    """Load a model once whose answers are all stored, if nothing says that it has passed the checks at its start."""
+    model = plan.prompts.model
+    # The driver of a cluster may have neither the weights nor a GPU.
+    if plan.jobs or not plan.reused.total() or model.ray not in (None, "local") or not _is_unchecked(plan):
+        return
+    log.info("The stored answers of %s are reused once its weights have been seen to load.", model.record.name)
+    control.progress.phase = "loading"
+    with local_server(model, control.stop):
+        if control.stop.reason:
+            control.stop.cancel(control.stop.reason)
+        else:
+            plan.prompts.run.store.put(_mark(plan), b"")
+
+
+def note_loaded_weights(plan: Plan, control: Control) -> None:
+    """Record that a model which has just given replies, and so has passed those checks, need not be loaded again."""
+    if control.progress.by_role[plan.prompts.model.role].replies and _is_unchecked(plan):
+        plan.prompts.run.store.put(_mark(plan), b"")
+
+
+def _is_unchecked(plan: Plan) -> bool:
+    is_known_by_weights = plan.prompts.model.record.identity["kind"] == "local"
+    return is_known_by_weights and plan.prompts.run.store.get(_mark(plan)) is None
+
+
+def _mark(plan: Plan) -> str:
+    return f"answers/{plan.prompts.model.record.folder}/weights-loaded"

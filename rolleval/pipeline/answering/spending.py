@@ -17,7 +17,7 @@ from rolleval.runs.run import Run
 from rolleval.scoring.judge import JudgePrompts
 from rolleval.store.answer_files import OnDamage, compact
 from rolleval.store.answers import Charge, Partition
-from rolleval.store.fingerprints import read_checks
+from rolleval.store.checks import read_checks
 from rolleval.text import counted, dollars
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,17 @@
-"""Evaluate units on a Ray cluster. Each goes whole to a worker that Ray's `ActorPool` has free."""
+"""Join or start a Ray cluster, and evaluate units on it. Each goes whole to a worker that `ActorPool` has free."""
 
+import json
 import logging
+import os
+import secrets
+import site
+import socket
+import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -14,17 +20,22 @@ from typing import Any
 from rolleval.budget import Role
 from rolleval.config import Part
 from rolleval.control import Control, total_of
-from rolleval.errors import InputError, WorkerLostError
+from rolleval.errors import InputError, RollevalError, WorkerLostError
 from rolleval.models.model import Model, share_of_limits
 from rolleval.models.retries import Workload
-from rolleval.pipeline.cluster.ray_cluster import Slot, ray_cluster, slots_for
 from rolleval.pipeline.cluster.ray_worker import BudgetKeeper, Worker, WorkerStatus, what_a_node_lacks
 from rolleval.pipeline.unit import Unit, UnitResult
-from rolleval.processes.runtime import on_a_thread
+from rolleval.processes.children import HOST, ChildServer, environment_without_keys, free_port
+from rolleval.processes.runtime import changed_environment, on_a_thread
 from rolleval.runs.run import Run
 from rolleval.text import counted, excerpt
 
 log = logging.getLogger(__name__)
+
+_STARTUP_SECONDS = 300
+_CONNECT_SECONDS = 10
+# Ray reads its token once in a process, so every cluster that this process starts has the same one.
+_TOKEN = secrets.token_hex(32)
 
 UNITS_A_WORKER = 3
 """While a worker scores one unit and waits for the last replies of another, a third keeps its endpoint busy."""
@@ -34,6 +45,89 @@ _TICK_SECONDS = 0.1
 _REPORT_SECONDS = 60
 _CLOSING_SECONDS = 60
 _OTHER_CALLS = 4
+
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+"""Without the first variable, which it reads on import, Ray replaces 127.0.0.1 by the machine's outer address."""
+
+_STARTED = "This command will now block"
+
+
+@contextmanager
+def ray_cluster(address: str) -> Iterator[Any]:
+    """Connect to a cluster, and yield the module `ray`."""
+    with ExitStack() as stack:
+        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+        # Ray's own handler would abort the process on SIGTERM, before the answers are saved.
+        quiet["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
+        stack.enter_context(changed_environment(quiet))
+        if address == "local":
+            # Ray runs whatever it is sent, so other users of this machine are kept out by a token.
+            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _TOKEN}
+            stack.enter_context(changed_environment(LOOPBACK_ONLY | token))
+            address = _start_head(stack.enter_context(ChildServer()))
+            options["runtime_env"] = {"env_vars": worker_environment()}
+        elif address != "auto":
+            _check_listening(address)
+
+        import ray
+
+        if not ray.is_initialized():
+            try:
+                ray.init(address, **options)
+            except Exception as error:  # Ray's errors have no common base class.
+                raise InputError(f"--ray: cannot join the cluster at {address}: {excerpt(str(error), 300)}") from error
+            stack.callback(ray.shutdown)
+        yield ray
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The node, and the number of its GPUs, on which one worker runs."""
+
+    node_id: str
+    address: str
+    gpus: int
+
+
+def slots_for(nodes: Sequence[Mapping[str, Any]], model: Model) -> list[Slot]:
+    """Make a slot of each group of GPUs or, for an API or a cluster without GPUs, of each node."""
+    alive = [node for node in nodes if node["Alive"]]
+    group = model.server.tensor_parallel
+    gpus = [int(node["Resources"].get("GPU", 0)) for node in alive]
+    if not (model.is_local and any(gpus)):
+        # A head that offers no CPUs is there only to coordinate.
+        working = [node for node in alive if node["Resources"].get("CPU")] or alive
+        most = None if model.is_local else model.limits.concurrency
+        return [Slot(node["NodeID"], node["NodeManagerAddress"], 0) for node in working[:most]]
+    if max(gpus) < group:
+        raise InputError(f"--tensor-parallel {group}: no node has more than {max(gpus)} GPUs")
+    return [
+        Slot(node["NodeID"], node["NodeManagerAddress"], group)
+        for node, count in zip(alive, gpus, strict=True)
+        for _ in range(count // group)
+    ]
+
+
+def _start_head(server: ChildServer) -> str:
+    start_head(server)
+    deadline = time.monotonic() + _STARTUP_SECONDS
+    while not has_started(server):
+        if server.has_exited or time.monotonic() > deadline:
+            raise RollevalError(f"the local Ray cluster did not start. {server.why_it_exited()}")
+        time.sleep(0.2)
+    return f"{HOST}:{server.port}"
+
+
+def _check_listening(address: str) -> None:
+    """Fail at once if nothing listens at the address, which Ray itself would keep trying for minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"--ray takes local, auto or a head's HOST:PORT, and {address} does not answer: {error}"
+        ) from None
 
 
 @dataclass(eq=False)
@@ -284,3 +378,30 @@ def _share_of(model: Model, part: Part) -> Model:
     return replace(
         model, limits=share_of_limits(model.limits, part), resolved_access=model.access(), sharers=part.count
     )
+
+
+def start_head(server: ChildServer, options: Sequence[str] = ()) -> None:
+    """Start a head node that listens at `server.port`."""
+    head = ["--head", f"--port={server.port}", f"--ray-client-server-port={free_port()}", "--include-dashboard=false"]
+    start_node(server, ["-m", "ray.scripts.scripts"], [*head, f"--temp-dir={server.scratch}", *options])
+
+
+def start_node(server: ChildServer, program: Sequence[str], options: Sequence[str]) -> None:
+    # Even with usage statistics off, Ray asks cloud metadata addresses unless this file is in its home folder.
+    (server.scratch / "ray_bootstrap_config.yaml").write_text(json.dumps({"max_workers": 0}))
+    # Port 0 lets each worker take a free port, where the default range would clash with another Ray's.
+    ports = ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_port()}"]
+    command = [sys.executable, *program, "start", "--block", f"--node-ip-address={HOST}"]
+    scratch_home = {"HOME": str(server.scratch), "PYTHONUSERBASE": site.getuserbase(), "PYTHONUNBUFFERED": "1"}
+    # The workers write to the store, so they keep the AWS keys.
+    aws = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    server.start([*command, *ports, *options], {**environment_without_keys(), **aws, **LOOPBACK_ONLY, **scratch_home})
+
+
+def has_started(server: ChildServer) -> bool:
+    return any(_STARTED in line for line in server.log_lines())
+
+
+def worker_environment() -> dict[str, str]:
+    """Return the variables that give workers the user's home folder back, with its model cache and AWS profile."""
+    return {"HOME": os.path.expanduser("~")}  # noqa: PTH111

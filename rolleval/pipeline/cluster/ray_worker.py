@@ -9,8 +9,7 @@ from rolleval.control import Control, Counts, Wait
 from rolleval.errors import RollevalError, WorkerLostError
 from rolleval.models.model import Model
 from rolleval.models.retries import Workload
-from rolleval.pipeline.answering.askers import Askers
-from rolleval.pipeline.evaluator import Evaluator
+from rolleval.pipeline.evaluator import Askers, Evaluator
 from rolleval.pipeline.unit import Unit, UnitResult
 from rolleval.processes.pool import CapturedLog
 from rolleval.processes.runtime import on_a_thread

@@ -15,11 +15,11 @@ from rolleval.errors import InputError, StoreError
 from rolleval.models.local.weights import download_weights
 from rolleval.models.model import Model, share_of_limits
 from rolleval.pipeline.cluster.slurm_options import SlurmOptions
-from rolleval.pipeline.housekeeping.deleting import delete_runs
+from rolleval.pipeline.deleting import delete_runs
 from rolleval.pipeline.prepare import draft_run, record_run
 from rolleval.results import Record
 from rolleval.runs.run import Run
-from rolleval.store.heartbeats import note_queued
+from rolleval.store.attempts import note_queued
 from rolleval.store.runs import command_for
 from rolleval.text import excerpt
 

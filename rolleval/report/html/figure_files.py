@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.report.html import charts, views
-from rolleval.report.html.rendering import Drawing, save_figure
+from rolleval.report.html.charts import Drawing, save_figure
 from rolleval.report.output_files import sink
 from rolleval.runs.run import Run
 

@@ -13,13 +13,12 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from rolleval.advice import next_step
-from rolleval.analysis.curves import curves_of
 from rolleval.analysis.excerpts import Excerpts, Sample, SampleId, groups_of
-from rolleval.analysis.standings import standings_of
+from rolleval.analysis.standings import curves_of, standings_of
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.report import cells, states
 from rolleval.report.comparison import verdict_on_change
-from rolleval.report.html import charts, facts, views
+from rolleval.report.html import charts, views
 from rolleval.report.rankings import leaderboard_runs, standing_in_words, verdict_on
 from rolleval.report.run_result import extent_note, partial_score, ways_of_asking
 from rolleval.results import STATUSES, Curve
@@ -208,7 +207,7 @@ def _environment() -> Environment:
         states=states,
         next_step=next_step,
         charts=charts,
-        facts=facts,
+        facts=views,
         views=views,
         STATUSES=STATUSES,
         SIGNIFICANT=SIGNIFICANT,

@@ -6,7 +6,7 @@ from math import dist
 
 from rolleval.datasets.arxivroll import LETTERS, ORDERS
 from rolleval.datasets.seeded import shuffled
-from rolleval.snapshots.generator.measuring import MeasuredDraft, MeasuredWay
+from rolleval.snapshots.generator.baselines import MeasuredDraft, MeasuredWay
 
 MASK = "<|MaskedSetence|>"
 """The misspelling is ArxivRollBench's."""

@@ -1,4 +1,7 @@
-"""Draft the questions of the three tasks. A draft is a passage with several ways to ask it, and `balance` picks one."""
+"""Draft the questions of the three tasks, from passages whose own references back fix the one right answer.
+
+A draft is a passage with several ways to ask it, and `balance` picks one.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -9,7 +12,8 @@ from math import sqrt
 from typing import NamedTuple
 
 from rolleval.datasets.seeded import shuffled
-from rolleval.snapshots.generator.sentences import Sentence
+from rolleval.snapshots.generator import sentences
+from rolleval.snapshots.generator.sentences import Sentence, is_clean, stretches_of, without_letters_and_lists
 
 Order = tuple[int, ...]
 """An order lists pieces by their positions in the paper, so the true order is `(0, 1, 2)`."""
@@ -23,6 +27,10 @@ _LONG_WORD_CHARS = 8
 _NEIGHBOURS = 3
 _CLOZE_MASKINGS = 4
 _MOST_WAYS = 30
+
+_MOST_LIKENESS_OF_OPENINGS = 0.35
+_LEAST_DISTANCE = 25
+"""A wrong option of a prediction lies at least this many sentences from the context, and so is about another point."""
 
 
 class Piece:
@@ -148,3 +156,92 @@ def _are_distinct(pieces: Sequence[Piece]) -> bool:
         set(first.sentences).isdisjoint(second.sentences) and overlap(first.words, second.words) <= _MOST_LIKENESS
         for first, second in combinations(pieces, 2)
     )
+
+
+def drafts_of(paragraphs: Sequence[str], seed: str) -> dict[str, Iterator[Draft]]:
+    """Draft questions only from passages whose own references back fix the one right answer."""
+    stretches = stretches_of(without_letters_and_lists(paragraphs), is_clean)
+    return {
+        "s": passage_drafts("s", stretches, (8, 7, 6, 5), _sequencing, seed),
+        "c": passage_drafts("c", stretches, (7, 6), _cloze, seed),
+        "p": passage_drafts("p", stretches, (6, 5), _TiedWrongOptions(stretches).prediction, seed),
+    }
+
+
+def _follows(piece: Sequence[Sentence], before: Sequence[Sentence], other: Sequence[Sentence]) -> bool:
+    """Tell whether a piece opens by referring back to `before`: with a cue, or by taking a term of it as known."""
+    taken_up = _takes_up(piece, before, other)
+    is_known = any(phrase & taken_up for phrase in sentences.taken_as_known(piece[0]))
+    return bool(taken_up) and (sentences.has_a_cue(piece[0]) or (is_known and len(taken_up) > 1))
+
+
+def _takes_up(piece: Sequence[Sentence], before: Sequence[Sentence], other: Sequence[Sentence]) -> frozenset[str]:
+    """Return the words that open a piece and end `before`, and that `other` lacks."""
+    return sentences.stems(piece[:1]) & sentences.stems(before[-1:]) - sentences.stems(other)
+
+
+def _sequencing(passage: list[Sentence], _: str) -> list[Way]:
+    ways = []
+    for first, second in combinations(range(1, len(passage)), 2):
+        pieces = (passage[:first], passage[first:second], passage[second:])
+        one, two, three = pieces
+        is_long_enough = sorted(map(len, pieces))[1] > 1
+        # If the first piece could as well follow the last, the three could be turned round.
+        is_a_chain = _follows(two, one, three) and _follows(three, two, one) and not _takes_up(one, three, two)
+        if is_long_enough and is_a_chain and _are_unlike(pieces):
+            ways += with_orders([Piece(piece) for piece in pieces])
+    return ways
+
+
+def _cloze(passage: list[Sentence], seed: str) -> list[Way]:
+    def is_held(sentence: Sentence, masked: Sequence[Sentence]) -> bool:
+        """Tell whether a sentence shares a word with a neighbour that the other masked sentences do not."""
+        at = passage.index(sentence)
+        others = sentences.stems(own for own in masked if own is not sentence)
+        return bool(
+            sentences.stems([sentence])
+            & sentences.stems([*passage[max(0, at - 1) : at], *passage[at + 1 : at + 2]]) - others
+        )
+
+    def is_fixed(way: Way) -> bool:
+        masked = [piece.sentences[0] for piece in way.pieces]
+        return _are_unlike([[own] for own in masked]) and all(is_held(own, masked) for own in masked)
+
+    return list(filter(is_fixed, cloze_ways(passage, seed)))
+
+
+def _are_unlike(pieces: Sequence[Sequence[Sentence]]) -> bool:
+    """Sentences that are built alike, as the items of an enumeration are, could change places."""
+    return all(
+        overlap(sentences.stems(a[:1]), sentences.stems(b[:1])) <= _MOST_LIKENESS_OF_OPENINGS
+        for a, b in combinations(pieces, 2)
+    )
+
+
+class _TiedWrongOptions:
+    """A wrong option is from far away in the same paper, and takes as known something that the context lacks."""
+
+    def __init__(self, stretches: list[list[Sentence]]) -> None:
+        self._places = {sentence: place for place, sentence in enumerate(s for stretch in stretches for s in stretch)}
+        pairs = (own[start : start + 2] for own in stretches for start in range(own[0].opens_paragraph, len(own) - 1))
+        # The right option opens with a cue such as "however", so the wrong ones must too.
+        cued = (pair for pair in pairs if sentences.has_a_cue(pair[0]))
+        self._pieces = [
+            (Piece(pair), [*sentences.pointed_at(pair[0]), *sentences.taken_as_known(pair[0])]) for pair in cued
+        ]
+
+    def prediction(self, passage: list[Sentence], _: str) -> list[Way]:
+        context = Piece(passage[:-2])
+        right = Piece(passage[-2:])
+        place = self._places[passage[-2]]
+        if not (sentences.has_a_cue(passage[-2]) and _takes_up(right.sentences, context.sentences, ())):
+            return []
+        known = sentences.stems(context.sentences)
+        fair = [
+            piece
+            for piece, phrases in self._pieces
+            if abs(self._places[piece.sentences[0]] - place) >= _LEAST_DISTANCE
+            and any(known.isdisjoint(phrase) for phrase in phrases)
+            and is_fair_option(piece, right, context)
+        ]
+        return balanced_trios(right, context, shuffled(fair, right.text))

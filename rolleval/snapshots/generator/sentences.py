@@ -1,8 +1,8 @@
-"""Cut a paragraph at its sentence ends, and keep the stretches that are plain prose."""
+"""Cut a paragraph into sentences, keep those that are clean prose, and tell which refer back to the text before."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
@@ -96,6 +96,41 @@ _MOST_CHARS = 500
 _MOST_FORMULA_SHARE = 0.25
 _LEAST_LETTER_SHARE = 0.65
 
+_OF_A_LETTER = re.compile(
+    r"\b(?:the|this|both) (?:anonymous )?(?:reviewer|referee|editor)s?\b.{0,80}\b(?:comment|suggest|point|concern|rais)"
+    r"|\b(?:thank|agree with|response to|reply to) (?:the )?(?:reviewer|referee|editor)"
+    r"|\brevised (?:manuscript|version|paper)\b|^Dear\b|\bSincerely\b"
+    r"|^(?:Response|Reply|Comment|Reviewer|Referee)s? ?#?[\d.]*:",
+    re.I,
+)
+_LIST_ITEM = re.compile(r"\s*(?:[-–•*·]|\(?(?:\d{1,2}|[a-zA-Z]|[ivx]{1,4})[.)])\s")
+_UNFIT = re.compile(
+    # A reference has lost its number, or has left two small words side by side.
+    r"\bREF\b|\?\?|\b(?:Fig(?:ure)?s?|Tab(?:le)?s?|Sec(?:tion)?s?|Eqn?s?|Equations?|Appendix|Theorem|Lemma)\b\.?+"
+    r"(?! ?[(\[$]?(?:\d|[A-Z]\b|[A-Z][\d.]|[IVX]+\b))|\b(?:[Ii]n|by|see|of|from|to) (?:in|by|and|we|is|are)\b"
+    # A list's item stands inside a paragraph, or a heading has run into its text.
+    r"|(?:^|\s)\(?(?:\d|[a-e]|i{1,3}|iv)\)\s|^[A-Z][\w -]{0,40}[:.] [A-Z]|•"
+)
+_FEWEST_LETTER_PARAGRAPHS = 2
+
+_STEM_CHARS = 5
+_ITSELF = r"(?:paper|work|study|article|(?:sub)?section|chapter|thesis|manuscript|appendix|letter|research|end)\b"
+_POINTING = re.compile(
+    rf"\b(?:this|these|those|such(?! as| that)|the (?:same|latter|former|resulting)) "
+    rf"(?!{_ITSELF})((?:[\w-]+ ?){{1,2}})",
+    re.I,
+)
+_PRONOUN = re.compile(
+    rf"(?:This(?! {_ITSELF})|These|That|Those|Such|It(?! is| can| has| should| was)|Its|They|Their|Both|Here)\b"
+)
+_ADVERB = re.compile(
+    r"(?:However|Thus|Hence|Therefore|Consequently|Instead|But|So|Then|Next|Second(?:ly)?|Third(?:ly)?|Finally|Yet"
+    r"|Nevertheless|Nonetheless|Conversely|Otherwise|Specifically|Indeed|As a (?:result|consequence)|To this end"
+    r"|In (?:contrast|particular|other words|turn)|On the other hand|For (?:example|instance))\b"
+)
+_LATER_CUE = re.compile(r"\b(?:however|therefore|thus|hence|instead|then|in turn|also)\b")
+_DEFINITE = re.compile(r"\b[Tt]he ((?:[\w-]+ ?){1,2})")
+
 
 class Sentence:
     def __init__(self, text: str, opens_paragraph: bool) -> None:
@@ -164,3 +199,41 @@ def stretches_of(
         return (list(run) for is_kept, run in runs if is_kept)
 
     return [stretch for sentences in cut for stretch in stretches(sentences)]
+
+
+def without_letters_and_lists(paragraphs: Sequence[str]) -> list[str]:
+    """Leave out list items, and all from the first to the last paragraph of a letter to an editor or a reviewer."""
+    marked = [number for number, text in enumerate(paragraphs) if _OF_A_LETTER.search(text)]
+    letter = range(marked[0], marked[-1] + 1) if len(marked) >= _FEWEST_LETTER_PARAGRAPHS else marked
+    return [text for number, text in enumerate(paragraphs) if number not in letter and not _LIST_ITEM.match(text)]
+
+
+def is_clean(sentence: Sentence) -> bool:
+    return sentence.is_prose and not _UNFIT.search(sentence.text)
+
+
+def stems(sentences: Iterable[Sentence]) -> frozenset[str]:
+    return frozenset(word[:_STEM_CHARS] for sentence in sentences for word in sentence.words)
+
+
+def pointed_at(sentence: Sentence) -> list[frozenset[str]]:
+    """Return the stems of each phrase such as "these errors", for which the text before must have an antecedent."""
+    return _phrases(_POINTING, sentence)
+
+
+def taken_as_known(sentence: Sentence) -> list[frozenset[str]]:
+    """Return the stems of each phrase such as "the second stage"."""
+    return _phrases(_DEFINITE, sentence)
+
+
+def has_a_cue(sentence: Sentence) -> bool:
+    """Tell whether a sentence shows that it follows something: by a pronoun, or by a word such as "however"."""
+    text = sentence.text
+    return bool(
+        _PRONOUN.match(text) or _ADVERB.match(text) or _POINTING.search(text[:120]) or _LATER_CUE.search(text[:80])
+    )
+
+
+def _phrases(pattern: re.Pattern[str], sentence: Sentence) -> list[frozenset[str]]:
+    found = (frozenset(word[:_STEM_CHARS] for word in content_words(text)) for text in pattern.findall(sentence.text))
+    return [phrase for phrase in found if phrase]

@@ -1,0 +1,152 @@
+"""Open a user's text file in whichever encoding it was saved, and read configs, protocols and prompts."""
+
+import codecs
+import json
+import logging
+import os
+import tomllib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from rolleval.config import BUILT_IN_PROTOCOLS
+from rolleval.errors import InputError
+
+log = logging.getLogger(__name__)
+
+ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1251", "cp1252")
+
+_SAMPLE_LINES = 200
+_LINE_BYTES = 1 << 16
+_FIRST_LETTER = 0xC0
+_BINARY_FORMATS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x1f\x8b": "compressed with gzip",
+    b"PAR1": "a Parquet file",
+    b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
+}
+
+_MAX_CHARS = 1_000_000
+
+
+@contextmanager
+def open_text(path: Path, label: str, encoding: str | None = None) -> Iterator[TextIO]:
+    """Open a file as text, without a byte-order mark. `label` is the file's name in messages."""
+    with path.open("rb") as binary:
+        head = binary.read(64)
+    for signature, description in _BINARY_FORMATS.items():
+        if head.startswith(signature):
+            raise InputError(f"{label} is {description}, not the text that its name promises")
+    if not encoding:
+        encoding = _detected(path, label)
+    elif b"\0" not in head and _is_valid_utf8(path):
+        # One run may read several files, of which only some need the stated encoding.
+        encoding = "utf-8"
+    try:
+        with path.open(encoding=encoding) as file:
+            if file.read(1) != "\ufeff":
+                file.seek(0)
+            yield file
+    except UnicodeEncodeError:
+        raise
+    except UnicodeError:
+        raise InputError(
+            f"{label}, line {_first_damaged_line(path, encoding)}: the bytes are not valid {encoding}. "
+            "Save the file as UTF-8."
+        ) from None
+
+
+def _is_valid_utf8(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            deque(codecs.iterdecode(iter(partial(file.read, _LINE_BYTES), b""), "utf-8"), maxlen=0)
+        except UnicodeDecodeError:
+            return False
+    return True
+
+
+def _detected(path: Path, label: str) -> str:
+    def lines_beyond_ascii() -> Iterator[bytes]:
+        with path.open("rb") as file:
+            yield from (line for line in iter(partial(file.readline, _LINE_BYTES), b"") if not line.isascii())
+
+    with path.open("rb") as file:
+        sample = file.read(_LINE_BYTES)
+    # Text in UTF-16 or UTF-32 has zeros, and cannot be cut into lines before it is decoded.
+    if b"\0" not in sample[:256]:
+        # UTF-8 is never read as anything else, not even with a damaged byte, which would garble all of its text.
+        text = b"".join(islice(lines_beyond_ascii(), _SAMPLE_LINES)).decode("utf-8", "replace")
+        damaged = text.count("\ufffd")
+        beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+        if sample.startswith(codecs.BOM_UTF8) or 2 * damaged <= beyond_ascii or _is_valid_utf8(path):
+            return "utf-8"
+        # ASCII, and the punctuation that encodings share, would drown out the lines that tell them apart.
+        lettered = (line for line in lines_beyond_ascii() if max(line) >= _FIRST_LETTER)
+        sample = b"".join(islice(lettered, _SAMPLE_LINES)) or b"".join(islice(lines_beyond_ascii(), _SAMPLE_LINES))
+    # The library is slow to import, and most files do not need it.
+    import chardet
+
+    encoding = (chardet.detect(sample, include_encodings=ENCODINGS)["encoding"] or "utf-8").lower()
+    if not encoding.startswith("utf"):
+        log.info(
+            "%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8 or give --encoding.", label, encoding
+        )
+    return encoding
+
+
+def _first_damaged_line(path: Path, encoding: str) -> int:
+    number = 1
+    # The file is read in pieces, since one line may not fit in memory.
+    with suppress(UnicodeError), path.open(encoding=encoding, errors="replace") as file:
+        for piece in iter(partial(file.readline, _LINE_BYTES), ""):
+            if "\ufffd" in piece:
+                return number
+            number += piece.count("\n")
+    return 1
+
+
+def read_text(path: Path, what: str) -> str:
+    try:
+        with open_text(path, str(path)) as file:
+            text = file.read(_MAX_CHARS + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if len(text) > _MAX_CHARS:
+        raise InputError(f"{path} is longer than the limit of {_MAX_CHARS:,} characters")
+    return text
+
+
+def read_document(path: Path, what: str) -> dict[str, Any]:
+    """Read a TOML or JSON file. An opening brace marks JSON, since no TOML file begins with one."""
+    text = read_text(path, what)
+    is_json = text.lstrip().startswith("{")
+    try:
+        document: dict[str, Any] = json.loads(text) if is_json else tomllib.loads(text)
+        json.dumps(document, ensure_ascii=False, default=str).encode()
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+    return document
+
+
+def resolve_beside(path: Path, location: Any) -> Any:
+    """Resolve a location against the folder of `path`, so that it means the same from any working folder."""
+    if not isinstance(location, str) or not location or "://" in location:
+        return location
+    return str(path.parent / os.path.expanduser(location))  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+def with_paths_beside(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    values = dict(settings)
+    for name in ("store", "judge_prompt", "protocol"):
+        if name in values and not (name == "protocol" and str(values[name]).lower() in BUILT_IN_PROTOCOLS):
+            values[name] = resolve_beside(path, values[name])
+    if isinstance(values.get("data"), dict):
+        values["data"] = {name: resolve_beside(path, location) for name, location in values["data"].items()}
+    return values

@@ -1,1 +1,0 @@
-"""Delete runs, and free the space that nothing needs."""
