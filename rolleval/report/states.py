@@ -45,7 +45,7 @@ def process_table(result: RunResult) -> Table:
 def _doing(process: Heartbeat) -> str:
     if process.state != "running":
         return "done" if process.state == "complete" else process.state
-    if process.phase == "asking" and process.waits_for:
+    if process.phase in ("asking", "queueing") and process.waits_for:
         return f"waiting for {process.waits_for}"
     if process.phase == "asking" and process.role == "judge":
         return "asking the judge"

@@ -199,6 +199,7 @@ def lease(
     waits: Callable[[Holder], bool],
     on_loss: Callable[[], None],
     is_stopped: Callable[[], bool] = lambda: False,
+    run_id: str | None = None,
 ) -> Iterator[Holder | None]:
     """Hold the lease `name` for the length of the context, after waiting for it if need be.
 
@@ -206,11 +207,12 @@ def lease(
         waits: Is asked again and again whether to wait for a holder that has shown itself to be alive.
         on_loss: Is called, on another thread, if another process takes the lease over.
         is_stopped: Ends the wait even for a holder that may be dead.
+        run_id: Tells those who wait for this process which run they are waiting for.
 
     Yields:
         None if the lease is held, or else the holder that was not waited for.
     """
-    ours = Lease(store, name, on_loss)
+    ours = Lease(store, name, on_loss, Holder(run_id=run_id))
     has_announced = False
     try:
         while not ours.take():
