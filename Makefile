@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Where Python may write no bytecode, each of the tests' hundreds of processes would compile the package again.
+COMPILE := $(BIN)/python -m compileall -q rolleval testkit
 
 .PHONY: demo quick test lint install
 
@@ -8,9 +10,11 @@ demo: .venv/.installed
 	$(BIN)/rolleval run --model HuggingFaceTB/SmolLM2-135M --datasets sample_arxivrollbench --method text
 
 quick: .venv/.installed-quick
+	$(COMPILE)
 	$(BIN)/python -m pytest --quick --quiet --numprocesses 2 --dist worksteal
 
 test: .venv/.installed-dev .venv/.model
+	$(COMPILE)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.installed-dev
