@@ -44,7 +44,8 @@ def migrate_model(store: Store, model: ModelRecord, server: ServerOptions, draft
     """Bring a model's answers under its present identity. A `draft` also finds those of runs that were deleted."""
     stages = options_of(server.server_args).get("--pipeline-parallel-size", [])
     former = legacy.former_record(model, " ".join(stages))
-    if former == model or not store.list(f"answers/{former.folder}"):
+    # Some S3 servers go on listing the empty folders that a move leaves, so only files count.
+    if former == model or not store.sizes(f"answers/{former.folder}"):
         return
     waiting = legacy.run_with_open_batch(store, former)
     if waiting:

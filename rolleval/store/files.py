@@ -216,7 +216,8 @@ class Store:
         def find() -> dict[str, int]:
             if self._is_remote:
                 entries = self._fs.find(self.locate(folder).rstrip("/"), detail=True)
-                return {f"s3://{name}": entry["size"] for name, entry in entries.items()}
+                # Where a server keeps an empty folder, s3fs finds the folder itself.
+                return {f"s3://{name}": entry["size"] for name, entry in entries.items() if entry["type"] == "file"}
             found = {}
             for parent, _, names in os.walk(self.locate(folder).rstrip("/")):
                 for name in names:

@@ -21,6 +21,7 @@ from rolleval.pipeline.migration import migrate_model
 from rolleval.secrets import hidden_url
 from rolleval.store.batches import Order
 from rolleval.store.files import Store
+from rolleval.store.legacy import Move
 from testkit.former_identities import KEY, RUNS, URL, gateway
 from testkit.release import proxy_variables
 from tests.support import ROOT, files_in
@@ -132,6 +133,26 @@ def test_the_key_leaves_a_run_with_a_model_id_before_a_retry_can_copy_it(cli, st
     retry_id = cli("retry", run_id, "--matching", "ANSWER", "--json").json()["run_id"]
     assert KEY not in manifest.read_text()
     assert KEY not in (store / "runs" / retry_id / "manifest.json").read_text()
+
+
+@pytest.mark.slow
+def test_answers_move_within_a_bucket(cli, printed, endpoint, store, bucket, monkeypatch):
+    remote = Store(bucket)
+    for path, content in files_in(store).items():
+        remote.put(path.relative_to(store).as_posix(), content)
+    monkeypatch.setenv("ROLLEVAL_STORE", bucket)
+
+    assert_reuses(cli, RUNS["judged"], printed["judged"])
+    assert endpoint.requests == 0
+    folders = {path.split("/")[1] for path in remote.sizes("answers") if path.startswith("answers/judged-")}
+    assert len(folders) == 1
+    assert KEY.encode() not in remote.get(f"runs/{printed['judged']['run_id']}/manifest.json")
+    verified = cli("verify", "--json")
+    assert verified.returncode == 0
+    assert verified.json()["answered_twice"] == 0
+
+    monkeypatch.setattr(Move, "begin", lambda *_: pytest.fail("The answers were moved again."))
+    migrate(bucket, "judged")
 
 
 class Killed(BaseException):
