@@ -1,13 +1,12 @@
-# rolleval deploy WATCH_FILE --pool kubernetes --image YOUR_GPU_IMAGE
-# Each flow run is a Job with a GPU. To change more than the image, copy this file and give it to --pool.
+# pool = "kubernetes" in a watch file, and: rolleval deploy WATCH_FILE --image YOUR_GPU_IMAGE
+# Each flow run is a Job with a GPU. To change more than the image, copy this file to kubernetes.yaml beside the watch file.
 type: kubernetes
-description: rolleval's flow runs, as Kubernetes Jobs with a GPU each.
-concurrency_limit: 4
+description: rolleval's parts, as Kubernetes Jobs with a GPU each.
 watch_file: /config/watch.toml
 job_configuration:
   namespace: rolleval
-  # A GPU node may have to start, and then pull a large image.
-  pod_watch_timeout_seconds: 3600
+  # A part may have to wait for the GPU of another.
+  pod_watch_timeout_seconds: 86400
   job_manifest:
     apiVersion: batch/v1
     kind: Job

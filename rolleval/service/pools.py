@@ -1,4 +1,4 @@
-"""Read the definition of a Prefect work pool, which is one of the two in `deployments/` or a user's file."""
+"""Read the definition of a Prefect work pool, which is one of those in `deployments/` or a user's file."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ from rolleval.errors import InputError, did_you_mean
 from rolleval.text import excerpt
 
 _FOLDER = Path(__file__).parents[1] / "deployments"
-_BUILT_IN = {"process": "process-pool.yaml", "kubernetes": "kubernetes-gpu-pool.yaml"}
+_BUILT_IN = {"process": "process-pool.yaml", "kubernetes": "kubernetes-gpu-pool.yaml", "slurm": "slurm-pool.yaml"}
 
 
 def _json_only(configuration: dict[str, Any]) -> dict[str, Any]:
@@ -45,6 +45,20 @@ class Pool(Options):
         configuration = {**self.job_configuration, "env": environment | self.job_configuration.get("env", {})}
         variables = {"type": "object", "properties": {}, "additionalProperties": False}
         return {"job_configuration": configuration, "variables": variables}
+
+
+def definition_for(name: str, beside: Path) -> Pool:
+    """Return the definition of a work pool that the watch file at `beside` names.
+
+    That is `NAME.yaml` in the file's folder, or else the built-in one that the name starts with, as `slurm-big` does.
+    Any other name gets a pool of processes.
+    """
+    folder = beside if beside.is_dir() else beside.parent
+    own = folder / f"{name}.yaml"
+    if own.is_file():
+        return read_pool(str(own))
+    kind = next((kind for kind in _BUILT_IN if name.startswith(kind)), "process")
+    return read_pool(kind)
 
 
 def read_pool(reference: str) -> Pool:
