@@ -4,7 +4,7 @@ Two that compare are tied unless a paired test, corrected for all the pairs, tel
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -83,19 +83,24 @@ class Standings:
     method: Method
     placings: list[Placing] = field(default_factory=list)
     unranked: list[Placing] = field(default_factory=list)
-    """The runs that are incomplete, or whose rows have no targets."""
+    """The runs that are incomplete or behind, or whose rows have no targets."""
     baseline: int | None = None
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def standings_of(runs: Sequence[Run], *, against_leader: bool = False) -> list[Standings]:
-    """Rank the runs on each benchmark. The baseline is the first run given or, with `against_leader`, the best."""
+def standings_of(
+    runs: Sequence[Run], *, against_leader: bool = False, unranked: Container[int] = ()
+) -> list[Standings]:
+    """Rank the runs on each benchmark, but for those whose numbers are in `unranked`.
+
+    The baseline is the first run given or, with `against_leader`, the best.
+    """
     tables: dict[tuple[str, ProtocolName, Method], Standings] = {}
     scores: dict[int, dict[str, Scores]] = defaultdict(dict)
     unreadable: dict[int, str] = {}
     for number, run in enumerate(runs):
-        is_finished = run.result.complete
+        is_finished = run.result.complete and number not in unranked
         try:
             scores[number] = scores_of(run, "acc") if is_finished else {}
         except (MissingFileError, DamagedFileError) as error:

@@ -22,6 +22,7 @@ from rolleval.pipeline.attempt import OPEN_UNITS, Attempt, as_current, current_a
 from rolleval.pipeline.selection import Selection
 from rolleval.pipeline.unit import Unit
 from rolleval.results import RunResult
+from rolleval.service.leaderboard import note_result
 from rolleval.tasks.evaluation import evaluate_unit, merge_results, plan_units, settle_answers, write_report
 
 log = logging.getLogger(__name__)
@@ -109,6 +110,7 @@ def run_on_its_page(attempt: Attempt) -> RunResult:
         get_run_logger().warning("%s", warning)
     if page:
         page.finish(result)
+    note_result(attempt.run, result)
     return result
 
 

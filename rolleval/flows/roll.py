@@ -20,18 +20,15 @@ from rolleval.flows.ui import page_link, show_card, viewer_address, watch_for_ca
 from rolleval.models.local.server import keeping_servers
 from rolleval.pipeline.prepare import check_models, join_run, record_run
 from rolleval.report.rankings import leaderboard_blocks, roll_blocks
-from rolleval.report.step_logs import log_by_step
 from rolleval.report.tables import Heading
 from rolleval.report.viewer.routes import leaderboard_link
 from rolleval.results import Notice, RollResult
-from rolleval.service.leaderboard import save_pages
-from rolleval.service.notifications import notifications_of
+from rolleval.service.leaderboard import begin_roll, end_roll
 from rolleval.service.roll import Roll
 from rolleval.service.roll_plan import ModelJob, Month, claim_run
 from rolleval.snapshots.generator.building import Build
 from rolleval.snapshots.harvesting import FILE_NAME, harvest, work_folder
 from rolleval.store.files import Store, open_store
-from rolleval.store.leaderboards import leaderboard_path
 from rolleval.tasks.base import pipeline_task
 from rolleval.tasks.notifying import notify
 from rolleval.tasks.secrets import config_with_keys
@@ -59,12 +56,14 @@ def pin_rows() -> None:
     roll = _roll.get()
     due = [job.model.name for job in roll.plan.jobs if job.was_due]
     get_run_logger().info("To evaluate: %s.", ", ".join(due) or "nothing")
+    begin_roll(roll.watch, roll.plan)
     roll.check_up_to_date_models(config_with_keys)
 
 
 @pipeline_task("update the leaderboard")
 def publish(link: str | None) -> list[Notice]:
-    return _publish(_roll.get(), link)
+    roll = _roll.get()
+    return end_roll(roll.watch, roll.plan, lambda notification: notify(roll.watch, notification, link))
 
 
 def roll_as_flow(roll: Roll) -> RollResult:
@@ -170,24 +169,6 @@ def _run_job(roll: Roll, job: ModelJob, *, has_gpus: bool) -> None:
         job.failure = str(error)
     except Exception as error:  # Even a bug in rolleval must not stop the other models.
         job.failure = excerpt(repr(error))
-
-
-def _publish(roll: Roll, link: str | None) -> list[Notice]:
-    board = roll.board
-    is_new = board is not roll.earlier
-    if board and is_new:
-        save_pages(roll.store, board)
-        known = {entry.run_id for entry in roll.earlier.entries} if roll.earlier else set()
-        for model in (model for model in roll.watch.models if model.is_pattern):
-            run_ids = {entry.run_id for entry in board.entries if entry.pattern == model.name}
-            log_by_step(model.config, [curve for curve in board.curves if curve.best.run_id in run_ids], known)
-    notifications = notifications_of(roll.plan, roll.earlier, board)
-    for notification in notifications:
-        notify(roll.watch, notification, link)
-    if board and is_new:
-        # The leaderboard is stored last, so that a killed roll repeats its notifications rather than losing them.
-        roll.store.put_record(leaderboard_path(board.watch, "json"), board)
-    return notifications
 
 
 def _harvest(month: Month, stop: Stop) -> None:

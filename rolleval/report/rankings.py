@@ -58,6 +58,8 @@ def ranking_table(subject: str, columns: Sequence[str], ranked: Sequence[RankedR
 
 def leaderboard_blocks(board: Leaderboard, most_releases: int | None = _MOST_RELEASES) -> Iterator[Block]:
     yield Heading(f"Leaderboard {board.watch}, as of {board.updated_at:%Y-%m-%d %H:%M} UTC")
+    # In LaTeX only a table's own heading is printed, as its caption.
+    date = f", as of {board.updated_at:%Y-%m-%d}"
     yield _LEGEND
     for benchmark, method in dict.fromkeys((name, entry.method) for entry in board.ranked for name in entry.benchmarks):
         entries = [entry for entry in board.ranked if benchmark in entry.benchmarks and entry.method == method]
@@ -70,14 +72,14 @@ def leaderboard_blocks(board: Leaderboard, most_releases: int | None = _MOST_REL
         rows = [_entry_row(entry, entry.benchmarks[benchmark], is_mixed) for entry in entries]
         rows += [RankedRow(f"{excerpt(model.name, 60)} (unfinished)", {}) for model in board.without_scores]
         yield Gap()
-        yield Heading(f"{benchmark}: {entries[0].benchmarks[benchmark].title}. {asked} {method}")
+        yield Heading(f"{benchmark}: {entries[0].benchmarks[benchmark].title}. {asked} {method}{date}")
         yield ranking_table("model", ["rows", "all", *releases], rows)
     for curve in board.curves:
         yield Gap()
-        yield from curve_blocks(curve)
+        yield from curve_blocks(curve, date)
     behind = [entry.name for entry in board.entries if entry.is_behind]
     if behind:
-        yield Line(f"Behind, with the scores of an earlier run: {', '.join(behind)}.", "yellow")
+        yield Line(f"Behind, with the scores of an earlier run, and so not ranked: {', '.join(behind)}.", "yellow")
     for model in board.unfinished:
         progress = f": {model.done:,} of {model.rows:,} rows are done" if model.rows else ""
         yield Line(f"{model.name} is unfinished{progress}.", "yellow")
@@ -109,7 +111,9 @@ def leaderboard_figures(board: Leaderboard) -> Table:
             rows += [[*about, name, release, None, *interval_cells(acc)] for release, acc in score.releases.items()]
     rows += [[model.name, "unfinished", model.run_id] for model in board.without_scores]
     header = ["model", "state", "run_id", "protocol", "method", "benchmark", "release", "rows", "acc", "low", "high"]
-    return Table(header, rows)
+    as_of = board.updated_at.isoformat(timespec="seconds")
+    dated = [[*row, *[None] * (len(header) - len(row)), as_of] for row in rows]
+    return Table([*header, "as_of"], dated)
 
 
 def leaderboard_runs(store: Store, entries: list[Entry]) -> tuple[dict[str, Run], list[Unfinished]]:
@@ -196,8 +200,9 @@ def _pick_standing(model: PickedModel, result: PickResult) -> str:
     return "tied" if len(result.best) > 1 else "best"
 
 
-def curve_blocks(curve: Curve) -> Iterator[Block]:
-    yield Heading(f"{curve.series} on {curve.benchmark}. Protocol {curve.protocol.title}, method {curve.method}")
+def curve_blocks(curve: Curve, date: str = "") -> Iterator[Block]:
+    asked = f"Protocol {curve.protocol.title}, method {curve.method}"
+    yield Heading(f"{curve.series} on {curve.benchmark}. {asked}{date}")
     rows = []
     for point in curve.points:
         cells = {"acc": percent(point.acc)} | {title: percent(acc) for title, acc in point.tasks.items()}

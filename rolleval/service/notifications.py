@@ -7,39 +7,44 @@ from itertools import pairwise
 
 from rolleval.analysis.comparison import compare
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.errors import InputError
+from rolleval.errors import InputError, MissingFileError
 from rolleval.report.cells import percent, points
 from rolleval.results import BenchmarkResult, Curve, Metric, Notice, accs_of
+from rolleval.runs.run import open_run
 from rolleval.scoring.statistics import SIGNIFICANT, mean_gap
-from rolleval.service.roll_plan import RollPlan
 from rolleval.store.files import open_store
-from rolleval.store.leaderboards import Entry, Leaderboard
+from rolleval.store.leaderboards import Leaderboard, Standing
 from rolleval.text import counted
 
 
-def notifications_of(plan: RollPlan, earlier: Leaderboard | None, board: Leaderboard | None) -> list[Notice]:
+def notifications_of(board: Leaderboard, announced: Leaderboard) -> list[Notice]:
+    """Write what a roll has to say. `board` knows what earlier rolls have said, and `announced` what this one adds."""
     notifications = []
-    if set(plan.failures) - set(earlier.failures if earlier else ()):
-        subject = f"The roll had {counted(len(plan.failures), 'failure')}"
-        notifications.append(Notice(event="failure", subject=subject, text="\n".join(plan.failures)))
-    if not board:
-        return notifications
-    before = {entry.name: entry for entry in earlier.entries} if earlier else {}
-    entries = {entry.name: entry for entry in board.entries}
-    for job in plan.jobs:
-        old = before.get(job.model.name)
-        new = entries.get(job.model.name)
-        if not (old and new and job.result and old.run_id != new.run_id):
+    failures = announced.failures
+    if set(failures) - set(board.failures):
+        subject = f"The roll had {counted(len(failures), 'failure')}"
+        notifications.append(Notice(event="failure", subject=subject, text="\n".join(failures)))
+    known = set(board.announced_runs)
+    for new in board.entries:
+        old = next((standing for standing in reversed(new.history) if standing.run_id in known), None)
+        if not old or new.run_id in known:
             continue
-        drops = [*_drops_on_the_same_rows(old, new), *_drops_on_a_release(old, job.result.benchmarks)]
+        drops = list(_drops(old, new))
         if drops:
             notifications.append(Notice(event="drop", subject=f"{new.name} has dropped", text="\n".join(drops)))
-    notifications += _drops_in_training(earlier.curves if earlier else [], board.curves)
-    return [*notifications, *_finished_snapshots(earlier.finished if earlier else {}, board)]
+    notifications += _drops_in_training(known, board.curves)
+    return [*notifications, *_finished_snapshots(board.finished, announced)]
 
 
-def _drops_in_training(earlier: list[Curve], curves: list[Curve]) -> Iterator[Notice]:
-    known = {point.run_id for curve in earlier for point in curve.points}
+def _drops(old: Standing, new: Standing) -> Iterator[str]:
+    # `compare` refuses runs of different revisions or protocols, and a run may have been pruned or deleted since.
+    with suppress(InputError, MissingFileError):
+        yield from _drops_on_the_same_rows(old, new)
+    with suppress(InputError):
+        yield from _drops_on_a_release(old, open_run(open_store(new.store), new.run_id).result.benchmarks)
+
+
+def _drops_in_training(known: set[str], curves: list[Curve]) -> Iterator[Notice]:
     for curve in curves:
         lines = [
             f"{curve.benchmark}: {points(point.drop)} points at step {point.step:,}, "
@@ -83,19 +88,17 @@ def _subsets_by_release(benchmark: str, revisions: Iterable[str]) -> Counter[str
     return Counter(of_subset["release"] for of_subset in groups if "release" in of_subset)
 
 
-def _drops_on_the_same_rows(old: Entry, new: Entry) -> Iterator[str]:
+def _drops_on_the_same_rows(old: Standing, new: Standing) -> Iterator[str]:
     """Describe significant drops on the rows that two runs share. Only a new model or epoch can change those scores."""
     if (old.model_folder, old.epoch) == (new.model_folder, new.epoch) or old.store != new.store:
         return
-    # `compare` refuses runs of different revisions or protocols.
-    with suppress(InputError):
-        found = compare(open_store(new.store), [old.run_id, new.run_id], "acc", None, lambda _: None)
-        for name, change in found.runs[1].differences.items():
-            if change.value < 0 and change.p_holm < SIGNIFICANT:
-                yield f"{name}: {points(change)} points on the same {change.rows:,} rows as in run {old.run_id}."
+    found = compare(open_store(new.store), [old.run_id, new.run_id], "acc", None, lambda _: None)
+    for name, change in found.runs[1].differences.items():
+        if change.value < 0 and change.p_holm < SIGNIFICANT:
+            yield f"{name}: {points(change)} points on the same {change.rows:,} rows as in run {old.run_id}."
 
 
-def _drops_on_a_release(old: Entry, benchmarks: dict[str, BenchmarkResult]) -> Iterator[str]:
+def _drops_on_a_release(old: Standing, benchmarks: dict[str, BenchmarkResult]) -> Iterator[str]:
     for name, figures in benchmarks.items():
         if name not in old.benchmarks or not benchmark_named(name).tasks:
             continue

@@ -39,7 +39,6 @@ class Roll:
         self.store = open_store(watch.store, create=True)
         self._has_checked = False
         self.snapshot_failures: list[str] = []
-        self._board: tuple[object, Leaderboard | None] | None = None
 
     @contextmanager
     def alone(self) -> Iterator[RollResult | None]:
@@ -65,11 +64,7 @@ class Roll:
 
     @property
     def board(self) -> Leaderboard | None:
-        """The leaderboard as it would be now. Its curves take long to work out, so it is kept until a job changes."""
-        state = [(job.result, job.failure) for job in self.plan.jobs]
-        if not self._board or self._board[0] != state:
-            self._board = (state, leaderboard.update_leaderboard(self.watch, self.earlier, self.plan))
-        return self._board[1]
+        return read_leaderboard(self.store, self.watch.name)
 
     @property
     def has_nothing_to_do(self) -> bool:
@@ -79,7 +74,7 @@ class Roll:
         # Only a flow run has a Prefect server to read a Secret block from.
         if any(_has_a_key_in_a_block(job.model) for job in self._jobs_to_check):
             return False
-        return self.board is self.earlier
+        return leaderboard.is_up_to_date(self.watch, self.plan)
 
     @property
     def _jobs_to_check(self) -> list[ModelJob]:

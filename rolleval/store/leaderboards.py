@@ -1,9 +1,10 @@
-"""The folder `leaderboards/` says where each model of a watch file stands. Each roll replaces these files."""
+"""The folder `leaderboards/` says where each model of a watch file stands. Each update replaces these files."""
 
 from datetime import datetime
 
 from rolleval.results import Curve, Method, Metric, ProtocolName, Record
 from rolleval.store.files import Store
+from rolleval.store.manifest import digest_of
 
 
 class Score(Record):
@@ -33,8 +34,10 @@ class Entry(Standing):
     name: str
     pattern: str | None = None
     """For a checkpoint, the name of the watch file's model that it is one of."""
+    run_digest: str | None = None
+    rows_digest: str | None = None
     is_behind: bool = False
-    """The model's newest run is incomplete, so this entry lacks rows that the other entries have."""
+    """The entry lacks the newest rows, or the model's last run is unfinished."""
     history: list[Standing] = []
     """The model's earlier runs, oldest first."""
 
@@ -43,8 +46,11 @@ class Unfinished(Record):
     """A model whose newest run is not complete, as when it has reached its cap."""
 
     name: str
+    pattern: str | None = None
     reason: str
     run_id: str | None = None
+    run_digest: str | None = None
+    """Any run with this digest, in the model's store, finishes the model."""
     store: str
     done: int = 0
     rows: int = 0
@@ -59,6 +65,7 @@ class Unfinished(Record):
 class Leaderboard(Record):
     watch: str
     updated_at: datetime
+    """When a score, or the state of a model, last changed."""
     entries: list[Entry]
     unfinished: list[Unfinished] = []
     curves: list[Curve] = []
@@ -66,6 +73,14 @@ class Leaderboard(Record):
     """Each benchmark's subsets, as `subset@revision`, on which every model's job has finished or failed."""
     failures: list[str] = []
     """The failures of the last roll, which are kept so that the next does not announce them again."""
+    newest_rows: dict[str, str] = {}
+    """For each listed model, the digest of the rows that its sources had when they were last looked at."""
+    announced: list[str] | None = None
+    """The entries' runs when a roll last sent its notifications. None stands for the present entries' runs."""
+
+    @property
+    def announced_runs(self) -> list[str]:
+        return [entry.run_id for entry in self.entries] if self.announced is None else self.announced
 
     @property
     def ranked(self) -> list[Entry]:
@@ -78,6 +93,22 @@ class Leaderboard(Record):
     def without_scores(self) -> list[Unfinished]:
         """The unfinished models that have no earlier run either."""
         return [model for model in self.unfinished if all(entry.name != model.name for entry in self.entries)]
+
+
+class LeaderboardLink(Record):
+    """In the store of a model that has one of its own, this says where a leaderboard that lists the model is."""
+
+    store: str
+    watch: str
+
+
+def save_link(store: Store, link: LeaderboardLink) -> None:
+    store.put_record(f"listed/{digest_of([link.store, link.watch])}.json", link)
+
+
+def read_links(store: Store) -> list[LeaderboardLink]:
+    links = [store.get_record(f"listed/{name}", LeaderboardLink) for name in store.list("listed")]
+    return [link for link in links if link]
 
 
 def leaderboard_path(watch: str, ending: str) -> str:
