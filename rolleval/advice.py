@@ -1,5 +1,6 @@
 """What to do about a stop or an unfinished run, chosen by its kind, for a terminal or for a form in Prefect's UI."""
 
+import json
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -161,13 +162,33 @@ def option_name(option: str) -> str:
     return f"`{option}` in the watch file"
 
 
+def option_with(option: str, value: str | bool) -> str:
+    """Name an option with a value: `--method text`, the choice in its field, or its line in the watch file."""
+    titles = _field_titles.get()
+    if titles is None:
+        return flag_of(option) if value is True else f"{flag_of(option)} {value}"
+    if option in titles:
+        return f"{value} in {option_name(option)}"
+    return f"`{option} = {json.dumps(value)}` in the watch file"
+
+
+def for_the_reader(in_a_terminal: str, on_a_form: str) -> str:
+    """Choose between two wordings, where a form needs more than other names for the options."""
+    return on_a_form if is_for_a_form() else in_a_terminal
+
+
+def way_to_ask_anew() -> str:
+    """Name what keeps a run from reusing stored answers. Neither a form nor a watch file has --fresh."""
+    return for_the_reader("--fresh", "a new `model_id` in the watch file")
+
+
 def note_on_flags() -> str | None:
-    """Tell the reader of a form's page what the flags in a warning stand for. A terminal needs no such note."""
+    """Tell the reader of a form's page what the flags in an error stand for. A terminal needs no such note."""
     if not is_for_a_form():
         return None
     return (
-        "Messages name options by their flags. The help of each field of the form gives its flag. Any other flag is a "
-        "key in the watch file: --extra-body is `extra_body`, and --fresh is `refresh`."
+        "If this names a flag, that is the form's field whose help gives it, or else a key in the watch file: "
+        "--extra-body is `extra_body`."
     )
 
 
@@ -256,7 +277,7 @@ def how_to_go_on(result: RunResult) -> str:
         return "It reuses what is stored."
     if kind == "model_changed":
         return "Retry would only meet the same change."
-    return "Retry, on this flow run's page, asks only what is missing."
+    return "Retry on this flow run's page, or Resume if it is paused, asks only what is missing."
 
 
 def how_to_finish(result: RunResult) -> str:

@@ -31,7 +31,7 @@ class Mera(Benchmark):
     group_titles = {"type": "category", "task_type": "task type"}
     withheld_warning = (
         "MERA withholds the keys of {rows}, so they are unscored. `{export} --format mera --output submission.zip` "
-        "writes the file that MERA scores. For a local score, run with --split shots, whose rows have keys."
+        "writes the file that MERA scores. For a local score, run with {shots}, whose rows have keys."
     )
 
     def required_fields(self, subset: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import prefect
-from prefect import Flow, State, get_client
+from prefect import State, get_client
 from prefect.events import emit_event
 from prefect.exceptions import Pause
 from prefect.states import Cancelled, Failed, Suspended
@@ -17,7 +17,7 @@ from rolleval.advice import how_to_go_on, reason_of, with_remedy
 from rolleval.control import Stop
 from rolleval.errors import RollevalError
 from rolleval.flows.prefect_api import TAG
-from rolleval.flows.ui import end_abandoned_tasks, flow_run_id
+from rolleval.flows.ui import PAUSE_MESSAGE, end_abandoned_tasks, flow_run_id
 from rolleval.results import RunResult
 
 T = TypeVar("T")
@@ -36,7 +36,10 @@ class IncompleteRunError(RollevalError):
 
 
 def run_flow(
-    flow: Flow[..., Ending[T]], *parameters: Any, tags: Sequence[str] = (), on_result: Callable[[], None] = lambda: None
+    flow: Callable[..., Ending[T]],
+    *parameters: Any,
+    tags: Sequence[str] = (),
+    on_result: Callable[[], None] = lambda: None,
 ) -> T:
     """Start a flow run in this process, and return what its body has `record_outcome`, or raise its error.
 
@@ -97,8 +100,8 @@ def end_as_paused() -> NoReturn:
         if state and state.is_paused():
             end_abandoned_tasks(Cancelled(message="Paused in Prefect."))
             # Only a suspended flow run gets a new process when it is resumed.
-            if not state.state_details.pause_reschedule:
-                client.set_flow_run_state(flow_run_id(), _suspended_like(state), force=True)
+            if not state.state_details.pause_reschedule or state.state_details.pause_timeout:
+                client.set_flow_run_state(flow_run_id(), Suspended(message=PAUSE_MESSAGE), force=True)
         # Heartbeats have gone on since the pause, and the automations must not take their end for a crash.
         emit_event(PAUSED_EVENT, {"prefect.resource.id": f"prefect.flow-run.{flow_run_id()}"})
     raise Pause(state=state)
@@ -110,9 +113,5 @@ def restore_lost_pause(states: list[State[Any]]) -> bool:
     if not (endings and endings[-1][1].is_crashed()):
         return False
     with get_client(sync_client=True) as client:
-        client.set_flow_run_state(flow_run_id(), _suspended_like(endings[-1][0]), force=True)
+        client.set_flow_run_state(flow_run_id(), Suspended(message=PAUSE_MESSAGE), force=True)
     return True
-
-
-def _suspended_like(pause: State[Any]) -> State[Any]:
-    return Suspended(pause_expiration_time=pause.state_details.pause_timeout)

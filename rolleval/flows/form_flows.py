@@ -4,13 +4,17 @@ import inspect
 import logging
 import re
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 from uuid import UUID
 
 from prefect import Flow, State, get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
@@ -29,14 +33,17 @@ from rolleval.flows.ui import (
     end_abandoned_tasks,
     flow_run_id,
     page_link,
+    show_card,
     show_failure,
+    stop_if_told_to,
+    ui_link,
     watch_for_cancellation,
 )
 from rolleval.models.model import Model
 from rolleval.pipeline.attempt import Purpose
 from rolleval.pipeline.prepare import check_resumable, draft_run, join_run, record_run, run_to_rescore
 from rolleval.pipeline.runner import Runner
-from rolleval.processes.runtime import use_one_heap
+from rolleval.processes.runtime import on_a_thread, use_one_heap
 from rolleval.report.cells import percent
 from rolleval.report.run_result import extent_note
 from rolleval.results import Notice
@@ -58,6 +65,8 @@ FormT = TypeVar("FormT", bound=Options)
 
 MOST_CRASHES = 5
 
+_DOUBLE_CLICK = timedelta(seconds=3)
+_LOOK_SECONDS = 2
 _FLOW_RUN_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _RUN_ID_AT_THE_END = re.compile(r" \d{8}-\d{6}-[0-9a-f]{9}$")
 
@@ -66,6 +75,7 @@ def _flow(name: str, form: type[FormT], body: Callable[[Watch, FormT, Runner], A
     def start(**fields: Any) -> Any:
         use_one_heap()
         runner = Runner()
+        runner.on_interrupt = partial(_find_reason_for_signal, runner.stop)
 
         def with_the_form(watch: Watch) -> Any:
             return body(watch, forms.validate_form(form, fields, watch), runner)
@@ -84,13 +94,56 @@ def _flow(name: str, form: type[FormT], body: Callable[[Watch, FormT, Runner], A
     return Flow(start, name=name, task_runner=evaluating.unit_threads(), persist_result=False)
 
 
+def _find_reason_for_signal(stop: Stop) -> None:
+    """A worker passes Cancel on as a signal, which comes before the next look at the flow run's state."""
+    flow_id = flow_run_id()
+
+    def look() -> None:
+        with get_client(sync_client=True) as client:
+            stop_if_told_to(stop, flow_id, client)
+
+    # The client retries a lost server for longer than the process has left to save its answers.
+    wait([on_a_thread(look)], _LOOK_SECONDS)
+
+
+def _states() -> list[State[Any]]:
+    with get_client(sync_client=True) as client:
+        return sorted(client.read_flow_run_states(flow_run_id()), key=lambda state: state.timestamp)
+
+
+def _first_click(states: list[State[Any]]) -> FlowRun | None:
+    """Find the flow run of which this one is a double. Prefect's form makes one for each click on Submit."""
+    is_from_the_ui = states[0].message is not None
+    if not is_from_the_ui or any(state.is_final() for state in states):
+        return None
+    with get_client(sync_client=True) as client:
+        own = client.read_flow_run(flow_run_id())
+        if not (own.deployment_id and own.created and own.expected_start_time):
+            return None
+        times = {"after_": own.expected_start_time - _DOUBLE_CLICK, "before_": own.expected_start_time + _DOUBLE_CLICK}
+        wanted = {"deployment_id": {"any_": [own.deployment_id]}, "expected_start_time": times}
+        others = client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(wanted))
+    for other in others:
+        is_just_before = other.created and own.created - _DOUBLE_CLICK < other.created < own.created
+        # Whoever sees two flow runs may cancel either.
+        is_given_up = other.state and (other.state.is_cancelling() or other.state.is_cancelled())
+        if is_just_before and not is_given_up and other.parameters == own.parameters:
+            return other
+    return None
+
+
 def _guarded(body: Callable[[Watch], Any], stop: Stop) -> Any:
     """Run a flow's body, ending the flow run with one message on bad input, and sending a failure as a notification."""
     watch = None
     try:
         watch = watch_of_worker()
-        with get_client(sync_client=True) as client:
-            states = sorted(client.read_flow_run_states(flow_run_id()), key=lambda state: state.timestamp)
+        states = _states()
+        first = _first_click(states)
+        if first:
+            message = "The form was sent twice, as by a double click. The first flow run does the work."
+            link = ui_link("flow-run", first.id)
+            show_card([], {"The first flow run": link} if link else {}, message)
+            return Cancelled(message=message)
         stop.is_paused = restore_lost_pause(states)
         if stop.is_paused:
             return None
@@ -103,6 +156,7 @@ def _guarded(body: Callable[[Watch], Any], stop: Stop) -> Any:
             notify(watch, Notice(event="failure", subject=f"{flow_run.flow_name} failed", text=message), page_link())
         if not isinstance(error, RollevalError):
             raise
+        log.error("%s", message)
         if not isinstance(error, IncompleteRunError):
             # An incomplete run's card has its reason already, above its results.
             show_failure(message, may_name_flags=not isinstance(error, StoppedError))
@@ -145,7 +199,7 @@ def _with_typed_labels(config: RunConfig) -> RunConfig:
     """Give a run the name and the tags that were typed into Prefect's own fields of the form."""
     # After a first try, the flow run's name ends in the id of that try's run.
     name = _RUN_ID_AT_THE_END.sub("", flow_run.name or "").strip()
-    is_typed = is_run_name(name) and not is_generated_name(name) and name != config.model
+    is_typed = is_run_name(name) and name != config.model and not is_generated_name(name, _states()[0].message)
     tags = [tag[:200] for tag in flow_run.tags or () if tag.strip() not in ("", TAG, "auto-scheduled")]
     return config.model_copy(update={"name": name if is_typed else config.name, "tag": sorted({*config.tag, *tags})})
 

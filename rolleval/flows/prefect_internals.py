@@ -4,8 +4,9 @@ Prefect takes seconds to import, so each function imports what it needs.
 """
 
 import logging
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from typing import Any
@@ -28,6 +29,8 @@ _FORM_ADJECTIVES = {
     *("Awesome", "Ergonomic", "Fantastic", "Generic", "Gorgeous", "Handcrafted", "Handmade", "Incredible"),
     *("Intelligent", "Licensed", "Practical", "Refined", "Rustic", "Sleek", "Small", "Tasty", "Unbranded"),
 }
+_FORM_ANIMAL = re.compile(r"[A-Z][A-Za-z '-]{1,5}")
+_QUICK_RUN_MESSAGE = "Run from the Prefect UI"
 
 
 def import_prefect() -> None:
@@ -60,14 +63,28 @@ def server_app() -> Any:
     return create_app(final=True)
 
 
-def is_generated_name(name: str) -> bool:
+def is_from_the_form(first_message: str | None) -> bool:
+    """Tell by the message of a flow run's first state whether the UI's form has made it.
+
+    The form always sends a message, if only an empty one. The button “Quick run” has its own, and clients send none.
+    """
+    return first_message is not None and not is_quick_run(first_message)
+
+
+def is_quick_run(first_message: str | None) -> bool:
+    return (first_message or "").startswith(_QUICK_RUN_MESSAGE)
+
+
+def is_generated_name(name: str, first_message: str | None) -> bool:
     """Tell whether Prefect has made a flow run's name up. Nothing else shows that nobody has typed it."""
     from coolname.data import config
 
     first, _, second = name.partition("-")
+    if is_from_the_form(first_message):
+        return first in _FORM_ADJECTIVES and bool(_FORM_ANIMAL.fullmatch(second))
     parts: list[Any] = list(config.values())
     words = {word for part in parts for word in part.get("words", ())}
-    return {first, second} <= words or (first in _FORM_ADJECTIVES and second[:1].isupper())
+    return {first, second} <= words
 
 
 def leave_out_closing_traceback() -> None:
@@ -80,6 +97,30 @@ def _is_no_closing_traceback(record: logging.LogRecord) -> bool:
 
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, FailedRun | CancelledRun | RollevalError)
+
+
+def run_as_child(flow: Any, flow_run: Any, parameters: Mapping[str, Any]) -> Any:
+    """Carry out a deployment's flow run in this process, as a worker would in a new one, and return its last state.
+
+    Its heartbeats name the deployment under another role. So an automation marks it as crashed if this process dies,
+    and none resumes it, which is left to its parent. Leaving the deployment out would make Prefect add it again.
+    """
+    from prefect.flow_engine import FlowRunEngine
+
+    class ChildEngine(FlowRunEngine[Any, Any]):
+        def _build_heartbeat_event_template(self) -> Any:
+            resource, related = super()._build_heartbeat_event_template()
+            for other in related:
+                if other.role == "deployment":
+                    other["prefect.resource.role"] = "origin"
+            return resource, related
+
+    engine = ChildEngine(flow=flow, flow_run=flow_run, parameters=dict(parameters))
+    with engine.start():
+        while engine.is_running():
+            with engine.run_context():
+                engine.call_flow_fn()
+    return engine.state
 
 
 def untagged_tasks() -> AbstractContextManager[Any]:

@@ -11,10 +11,13 @@ from uuid import UUID
 
 import httpx2
 from prefect import State, get_client, get_run_logger
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, TaskRunFilter
+from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
+from prefect.states import Paused
 from prefect.utilities.urls import url_for
 from prefect.variables import Variable
 
@@ -31,6 +34,8 @@ from rolleval.runs.run import Run
 from rolleval.store.manifest import digest_of
 
 log = logging.getLogger(__name__)
+
+PAUSE_MESSAGE = "It stays paused until it is resumed, with no time limit."
 
 _POLL_SECONDS = 1.5
 _PROGRESS_SECONDS = 4
@@ -91,9 +96,28 @@ def page_link() -> str | None:
     return ui_link("flow-run", flow_run_id())
 
 
+def stop_if_told_to(stop: Stop, flow_id: UUID, client: SyncPrefectClient) -> None:
+    """Cancel `stop` if the flow run has been cancelled, paused or deleted."""
+    try:
+        state = client.read_flow_run(flow_id).state
+    except ObjectNotFound:
+        # A proxy whose server is down may answer every request with 404.
+        if client.api_healthcheck() is None:
+            stop.cancel("Its flow run was deleted in Prefect.")
+        return
+    if state and (state.is_cancelling() or state.is_cancelled()):
+        stop.cancel("Cancelled in Prefect.")
+    elif state and state.is_paused():
+        stop.pause()
+        if state.state_details.pause_timeout:
+            # The dialog insists on a timeout, at which the server would fail the flow run.
+            lasting = Paused(name=state.name, message=PAUSE_MESSAGE, reschedule=state.state_details.pause_reschedule)
+            client.set_flow_run_state(flow_id, lasting, force=True)
+
+
 @contextmanager
 def watch_for_cancellation(stop: Stop, tick: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Poll the flow run's state, calling `tick` each time, and cancel `stop` once it is cancelled or paused.
+    """Poll the flow run's state, calling `tick` each time, and cancel `stop` once it is cancelled, paused or deleted.
 
     A worker signals only its own flow runs: not a subflow, one started from a terminal, or one that outlived it.
     """
@@ -107,11 +131,7 @@ def watch_for_cancellation(stop: Stop, tick: Callable[[], None] = lambda: None) 
         with get_client(sync_client=True) as client:
             while not is_over.wait(_POLL_SECONDS):
                 with suppress(Exception):  # A run goes on even if Prefect cannot be reached.
-                    state = client.read_flow_run(flow_id).state
-                    if state and (state.is_cancelling() or state.is_cancelled()):
-                        stop.cancel("Cancelled in Prefect.")
-                    elif state and state.is_paused():
-                        stop.pause()
+                    stop_if_told_to(stop, flow_id, client)
                     tick()
 
     on_a_thread(watch)
@@ -248,8 +268,6 @@ class RunPage:
         if not is_complete:
             notice = f"The run is incomplete. {with_remedy(reason_of(result))} {how_to_go_on(result)}"
         blocks = list(result_blocks(result, with_paths=not self._viewer))
-        if result.warnings:
-            blocks += _explain_flags()
         show_card(blocks, self._links(links), notice)
 
     def fail(self, message: str) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from rolleval.advice import option_name
 from rolleval.budget import Role
-from rolleval.config import Limits, Part, ServerOptions, flag_of
+from rolleval.config import Limits, Part, ServerOptions
 from rolleval.datasets.benchmark import Message, Row
 from rolleval.errors import InputError
 from rolleval.models.access import Access, access_to
@@ -100,8 +101,8 @@ class Model:
         return replace(access, secrets=(*access.secrets, *inner, *self.variables.values()))
 
     def flag(self, option: str) -> str:
-        """Return the flag that sets an option for this model, such as `--judge-api-url` for a judge's `api_url`."""
-        return flag_of(f"judge_{option}" if self.role == "judge" else option)
+        """Name an option of this model for whoever reads the message, such as `--judge-api-url` in a terminal."""
+        return option_name(f"judge_{option}" if self.role == "judge" else option)
 
     def request_body(self, messages: Sequence[Message], settings: dict[str, Any]) -> dict[str, Any]:
         if self.variables:

@@ -1,5 +1,6 @@
 """Notice that a model's replies hold only thinking, from which no answer is ever read."""
 
+from rolleval.advice import for_the_reader, option_name, way_to_ask_anew
 from rolleval.control import Stop
 from rolleval.models.model import Model
 from rolleval.models.responses import Completion
@@ -7,8 +8,8 @@ from rolleval.store.answers import Answer, is_blank
 
 FIRST_REPLIES = 16
 
-_THINKING_SWITCH = (
-    'Turn thinking off with --extra-body \'{"chat_template_kwargs": {"enable_thinking": false}}\' (vLLM, SGLang), '
+_THINKING_SWITCHES = (
+    '\'{"chat_template_kwargs": {"enable_thinking": false}}\' (vLLM, SGLang), '
     '\'{"thinking": {"type": "disabled"}}\' (DeepSeek) or \'{"reasoning_effort": "none"}\' (OpenAI)'
 )
 _PARSER_SWITCH = "start the server with the --reasoning-parser that fits the model, or without one"
@@ -62,13 +63,14 @@ class ThinkingCheck:
 
     def _halt(self) -> None:
         if 2 * self._cut > self._doubted:
-            cause = f"thinking took all of --max-tokens (now {self._model.most_reply_tokens}) or of the context"
-            remedy = "raise --max-tokens"
+            max_tokens = option_name("max_tokens")
+            cause = f"thinking took all of {max_tokens} (now {self._model.most_reply_tokens}) or of the context"
+            remedy = f"raise {max_tokens}"
         else:
             cause = "they end without leaving the field `reasoning`"
             remedy = _PARSER_SWITCH
         self._stop.request(
-            f"The first replies have only reasoning and no content: {cause}. {_THINKING_SWITCH}, or {remedy}. "
+            f"The first replies have only reasoning and no content: {cause}. {_turn_thinking_off()}, or {remedy}. "
             "Then run again: these replies are not reused.",
             is_bad_input=True,
         )
@@ -78,5 +80,13 @@ def refusal_of_stored_thinking(replies: int) -> str:
     """Say why stored replies of thinking alone, which an import or an earlier release has left, get no score."""
     return (
         f"The stored replies have only reasoning and no content ({replies:,} of them), so there is nothing to score. "
-        f"{_THINKING_SWITCH}, or {_PARSER_SWITCH}. Then run again with --fresh."
+        f"{_turn_thinking_off()}, or {_PARSER_SWITCH}. Then run again with {way_to_ask_anew()}."
+    )
+
+
+def _turn_thinking_off() -> str:
+    return for_the_reader(
+        f"Turn thinking off with --extra-body {_THINKING_SWITCHES}",
+        "Turn thinking off with `extra_body` in the watch file: {chat_template_kwargs = {enable_thinking = false}} "
+        '(vLLM, SGLang), {thinking = {type = "disabled"}} (DeepSeek) or {reasoning_effort = "none"} (OpenAI)',
     )

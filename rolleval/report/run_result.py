@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from rolleval.advice import next_step
+from rolleval.advice import for_the_reader, next_step, option_name
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.report.cells import METRIC_TITLES, interval_cells, percent, plain_percent, points, with_interval
 from rolleval.report.states import process_table, state_line
@@ -90,11 +90,11 @@ def result_blocks(result: RunResult, *, to_publish: bool = False, with_paths: bo
 
 def ways_of_asking(result: RunResult) -> Iterator[str]:
     if result.constrained:
-        yield "Replies were constrained to each row's valid answers (--constrain)."
+        yield f"Replies were constrained to each row's valid answers ({option_name('constrain')})."
     if result.imported:
         yield f"{counted(result.imported, 'answer')} came from `rolleval import`."
     if result.completions:
-        yield "Prompts were sent without a chat template (--completions)."
+        yield f"Prompts were sent without a chat template ({option_name('completions')})."
     asked_with = _prompting(result.prompting)
     if asked_with:
         yield f"Asked with {asked_with}."
@@ -102,7 +102,7 @@ def ways_of_asking(result: RunResult) -> Iterator[str]:
         yield retry_notice(result.retry)
     failed = sum(benchmark.failed for benchmark in result.benchmarks.values())
     if result.accepts_failed and failed:
-        yield f"{counted(failed, 'row')} without a reply counted as wrong (--accept-failed)."
+        yield f"{counted(failed, 'row')} without a reply counted as wrong ({option_name('accept_failed')})."
 
 
 def retry_notice(retry: Retry) -> str:
@@ -187,7 +187,7 @@ def _costs(result: RunResult) -> str:
     if result.retries:
         retries = f" with {result.retries:,} {'retry' if result.retries == 1 else 'retries'}"
     if not result.price and result.billed.dollars is None:
-        cost = NO_PRICE
+        cost = for_the_reader(NO_PRICE, "unknown; `price = [IN, OUT]` in the watch file states the price.")
     elif result.billed.dollars is None:
         cost = "unknown, as the endpoint left token counts out."
     elif result.usage.dollars in (None, result.billed.dollars):
@@ -238,7 +238,10 @@ def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_pub
         yield from _verdicts_blocks(result, result.verdicts, run.judge)
     sample = result.sample
     if sample:
-        settings = f"--precision {sample.precision:g} --seed {sample.seed}"
+        settings = for_the_reader(
+            f"--precision {sample.precision:g} --seed {sample.seed}",
+            f"precision {sample.precision:g}, seed {sample.seed}",
+        )
         yield Line(
             f"They are a random sample of {sample.population:,} ({'a pick' if sample.is_of_a_pick else settings})."
         )
@@ -351,4 +354,5 @@ def _groups_blocks(result: BenchmarkResult, to_publish: bool) -> Iterator[Block]
             rows.append(["" if index else title, name, f"{group.rows:,}", *figures])
     yield Table(["group", "", "rows", *result.metrics], rows, left=2)
     if left_out:
-        yield Line(f"--json also has the results by {', '.join(left_out)}.", "dim")
+        json_output = for_the_reader("--json", "`rolleval show RUN --json`")
+        yield Line(f"{json_output} also has the results by {', '.join(left_out)}.", "dim")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rolleval.config import flag_of
+from rolleval.advice import for_the_reader, option_name, option_with, way_to_ask_anew
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.protocols import GENERATION_DEFAULTS
 from rolleval.results import STATUSES, BenchmarkResult
@@ -101,7 +101,7 @@ def _about_the_protocol(run: Run) -> Iterator[str]:
     stated = {name: value for name, value in protocol.defaults.items() if name not in unused}
     body = {name: manifest.settings.extra_body.get(name) for name in protocol.defaults.get("extra_body", ())}
     used = {**manifest.config, "extra_body": body}
-    changed = [flag_of(name) for name, value in stated.items() if used[name] != value]
+    changed = [option_name(name) for name, value in stated.items() if used[name] != value]
     if changed:
         yield f"The run departs from the protocol {protocol.name} by {', '.join(changed)}."
     if not prompting.shots:
@@ -111,20 +111,21 @@ def _about_the_protocol(run: Run) -> Iterator[str]:
         if spared:
             yield f"The shots of {selected.name} are its subsets' last rows, so {spared:,} of those are never scored."
         elif not selected.shots:
-            yield f"There are no shots for {selected.name}, so --shots does not apply there."
+            yield f"There are no shots for {selected.name}, so {option_name('shots')} does not apply there."
 
 
 def _about_sampling(manifest: Manifest, has_default_temperature: bool) -> Iterator[str]:
     is_repeated = manifest.prompting.repeats > 1
+    in_vain = f"{option_name('repeats')} mostly gets the same reply each time"
     if has_default_temperature:
         yield (
             "The endpoint refuses a temperature, or ignores it while the model thinks, so the replies were sampled at "
             "its own default."
         )
     if is_repeated and not (manifest.settings.temperature or has_default_temperature):
-        yield "At temperature 0, --repeats mostly gets the same reply each time. Give --temperature."
+        yield f"At temperature 0, {in_vain}. {for_the_reader('Give', 'Raise')} {option_name('temperature')}."
     elif is_repeated and "seed" in manifest.settings.extra_body:
-        yield "With a seed in the request, --repeats mostly gets the same reply each time."
+        yield f"With a seed in the request, {in_vain}."
 
 
 def _about_the_aggregation(manifest: Manifest, results: _Results) -> Iterator[str]:
@@ -139,7 +140,8 @@ def _about_likelihoods(results: _Results, evidence: Evidence) -> Iterator[str]:
         if mass and mass.value < _LITTLE_MASS:
             yield (
                 f"In {name}, only {mass.value:.1%} of the probability fell on the options' letters, so the model would "
-                "rather begin with something else. Try --method text, --shots, or for a reasoning model generate."
+                f"rather begin with something else. Try {option_with('method', 'text')}, {option_name('shots')}, or "
+                "for a reasoning model generate."
             )
         cut = evidence.symptoms[name].cut_texts
         if cut:
@@ -150,9 +152,10 @@ def _about_the_cutoff(run: Run, results: _Results) -> Iterator[str]:
     dated = next((result for result in results.values() if result.papers), None)
     cutoff = run.scoring_config.cutoff
     if cutoff and not dated:
-        yield "--cutoff gives no gap here: only the rows of a home-built snapshot have dates."
+        yield f"{option_name('cutoff')} gives no gap here: only the rows of a home-built snapshot have dates."
     elif cutoff and dated and not dated.cutoff_gap:
-        yield f"--cutoff {cutoff} gives no gap: every paper is from {next(iter(dated.groups['cutoff']))} it."
+        setting = option_with("cutoff", str(cutoff))
+        yield f"{setting} gives no gap: every paper is from {next(iter(dated.groups['cutoff']))} it."
 
 
 def _about_rows(manifest: Manifest, results: _Results, export: str) -> Iterator[str]:
@@ -161,12 +164,14 @@ def _about_rows(manifest: Manifest, results: _Results, export: str) -> Iterator[
     for selected in manifest.benchmarks:
         yield from (warning for subset in selected.subsets for warning in subset.warnings)
         if manifest.sampling and not manifest.sampling.is_of_a_pick and not results[selected.name].sample:
-            yield f"--precision needed every row of {selected.name}, so its intervals are those of an ordinary run."
+            precision = for_the_reader("--precision", "The precision")
+            yield f"{precision} needed every row of {selected.name}, so its intervals are those of an ordinary run."
     withheld = {n: f"{r.rows - r.scored:,} of {r.rows:,} rows of {n}" for n, r in results.items() if r.scored < r.rows}
     later = "`rolleval rescore RUN --keys FILE` scores them once you have the keys."
     for warning in dict.fromkeys(benchmark_named(name).withheld_warning for name in withheld):
         rows = (words for name, words in withheld.items() if benchmark_named(name).withheld_warning == warning)
-        yield f"{warning.format(rows=' and '.join(rows), export=export)} {later}"
+        text = warning.format(rows=" and ".join(rows), export=export, shots=option_with("split", "shots"))
+        yield f"{text} {later}"
 
 
 def _about_ceilings(results: _Results) -> Iterator[str]:
@@ -177,7 +182,9 @@ def _about_ceilings(results: _Results) -> Iterator[str]:
         ceilings = {label: group.ceiling for label, group in groups.items() if group.ceiling is not None}
         low = [f"{ceiling:.0%} on {label}" for label, ceiling in ceilings.items() if ceiling < _LOW_CEILING]
         if low:
-            remedy = "`rolleval audit` shows why" + (", and --protocol repaired mends them" if benchmark.faults else "")
+            remedy = "`rolleval audit` shows why"
+            if benchmark.faults:
+                remedy += f", and {option_with('protocol', 'repaired')} mends them"
             yield f"Faulty rows in {name}: a perfect solver would score only {' and '.join(low)}. {remedy}."
 
 
@@ -188,7 +195,7 @@ def _about_the_judge(results: _Results, evidence: Evidence) -> Iterator[str]:
         yield (
             f"The judge contradicts the key on {plain[True]:,} of the {plain.total():,} judged replies with a readable "
             "answer, so judge_score is in doubt. Read its verdicts with `rolleval export`, or rescore with a stronger "
-            "--judge-model."
+            f"{for_the_reader('--judge-model', 'judge')}."
         )
     for status, meaning in (("judge_failed", "gave no readable verdict on"), ("missing", "has yet to judge")):
         count = sum(getattr(result.verdicts, status) for result in results.values() if result.verdicts)
@@ -231,10 +238,9 @@ def _causes(run: Run, result: BenchmarkResult, symptoms: Symptoms) -> Iterator[s
     if result.truncated > symptoms.looping:
         limit = run.model.most_reply_tokens
         other = "other " if symptoms.looping else ""
-        yield (
-            f"The {other}truncated replies ran into --max-tokens (now {limit}) or the model's context. "
-            f"`{retry} --only truncated --max-tokens {2 * limit}` asks just those again."
-        )
+        yield f"The {other}truncated replies ran into {option_name('max_tokens')} (now {limit}) or the model's context."
+        command = f"`{retry} --only truncated --max-tokens {2 * limit}` asks just those again."
+        yield for_the_reader(command, f"Start a new run with more. In a terminal, {command}")
     canned = symptoms.canned_text()
     if canned:
         unexplained -= canned[1]
@@ -249,11 +255,11 @@ def _causes(run: Run, result: BenchmarkResult, symptoms: Symptoms) -> Iterator[s
     if unexplained and manifest.settings.method == "letters":
         yield "In the unparsed ones, no letter was among the likeliest tokens that the endpoint listed."
     elif unexplained:
-        remedy = "With vLLM, --constrain limits replies to the valid answers."
+        remedy = f"With vLLM, {option_with('constrain', True)} limits replies to the valid answers."
         if any(rules.answer_pattern for rules in manifest.protocol.tasks.values()):
             remedy = f"They are read by the patterns of the protocol {manifest.protocol.name}."
         elif manifest.settings.constrain:
-            remedy = "The endpoint seems to ignore --constrain."
+            remedy = f"The endpoint seems to ignore {option_name('constrain')}."
         export = runs.command_for("export", run.id, run.store.uri)
         yield f"Unparsed replies name no single answer; read them with `{export}`. {remedy}"
 
@@ -266,7 +272,8 @@ def _only_reasoning(symptoms: Symptoms) -> str:
 
 
 def _about_errors(results: _Results, seen: _Seen, is_complete: bool) -> Iterator[str]:
-    failed = "failed every try, and count as wrong (--accept-failed)" if is_complete else "have no reply yet"
+    accepting = option_with("accept_failed", True)
+    failed = f"failed every try, and count as wrong ({accepting})" if is_complete else "have no reply yet"
     for status, meaning in (("rejected", "were rejected by the endpoint, and count as wrong"), ("failed", failed)):
         counts = ((name, getattr(result, status), result.samples) for name, result in results.items())
         shares = ", ".join(f"{count:,} of {samples:,} in {name}" for name, count, samples in counts if count)
@@ -274,7 +281,7 @@ def _about_errors(results: _Results, seen: _Seen, is_complete: bool) -> Iterator
             example = f" For example: {excerpt(seen[status][0], 300)}" if seen.get(status) else ""
             advice = ""
             if status == "failed" and example and not (is_complete or any(r.unasked for r in results.values())):
-                advice = " If they always fail, resume with --accept-failed."
+                advice = f" If they always fail, {for_the_reader('resume', 'press Retry')} with {accepting}."
             yield f"Some rows {meaning}: {shares}.{advice}{example}"
 
 
@@ -283,14 +290,15 @@ def _about_settings(seen: _Seen, manifest: Manifest) -> Iterator[str]:
     limits = set(map(int, seen.get("lowered_limit", [])))
     if manifest.settings.method != "generate":
         return
+    max_tokens = option_name("max_tokens")
     if any("max_completion_tokens" in names for names in sent):
-        yield "The endpoint refuses max_tokens, so --max-tokens was sent as max_completion_tokens."
+        yield f"The endpoint refuses max_tokens, so {max_tokens} was sent as max_completion_tokens."
     if BY_CONTEXT in limits:
-        yield "The model's context had no room for --max-tokens, so replies were limited by the context instead."
+        yield f"The model's context had no room for {max_tokens}, so replies were limited by the context instead."
     lowered = limits - {BY_CONTEXT}
     if lowered:
         some = "as few as " if len(lowered) > 1 else ""
-        yield f"The endpoint allows {some}{min(lowered):,} tokens a reply, so --max-tokens was lowered to that."
+        yield f"The endpoint allows {some}{min(lowered):,} tokens a reply, so {max_tokens} was lowered to that."
 
 
 def _about_the_endpoint(manifest: Manifest, evidence: Evidence) -> Iterator[str]:
@@ -302,9 +310,9 @@ def _about_the_endpoint(manifest: Manifest, evidence: Evidence) -> Iterator[str]
             yield (
                 f"The server seems to have cut {counted(cut.prompts, 'prompt')} of {name} to fit its context: it "
                 f"counted {cut.tokens:,} prompt tokens for each, however long. Ollama does so silently; raise "
-                "OLLAMA_CONTEXT_LENGTH, and ask anew with --fresh."
+                f"OLLAMA_CONTEXT_LENGTH, and ask anew with {way_to_ask_anew()}."
             )
-    remedy = "ask anew with --fresh or a new --model-id."
+    remedy = f"ask anew with {for_the_reader('--fresh or a new --model-id', way_to_ask_anew())}."
     models = evidence.seen.get("served_model", [])
     if len(models) > 1:
         names = excerpt(", ".join(models), 200)
@@ -338,10 +346,11 @@ def stored_checks(store: Store, name: str, subsets: Sequence[PinnedSubset]) -> I
 def contradictions(run: Run) -> Iterator[str]:
     for _, release, check in _checks(run):
         if check and check.contradicts_repair:
+            standard = option_with("protocol", "standard")
             harm, remedy = (
                 ("keeps wrong keys", "Remove sound_keys from the rows")
                 if check.declares_sound_keys
-                else ("makes right keys wrong", "Use --protocol standard, or give the rows the field sound_keys")
+                else ("makes right keys wrong", f"Use {standard}, or give the rows the field sound_keys")
             )
             yield (
                 f"DO NOT TRUST THE SEQUENCING SCORE OF {release}. The audit found its keys {check.verdict} "

@@ -3,6 +3,7 @@
 They choose among what the watch file offers. API keys and commands only ever come from that file.
 """
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ from rolleval.runs.methods import ONLY_FOR_REPLIES
 from rolleval.runs.run import Run, has_credential, openai_api_key
 from rolleval.service.watch import NamedSecret, Secret, Watch, WatchedModel, model_from
 from rolleval.store.manifest import JudgeRecord
-from rolleval.text import dollars
+from rolleval.text import dollars, excerpt
 
 ANOTHER_MODEL = "(another model)"
 AS_LISTED = "(as in the watch file)"
@@ -51,6 +52,8 @@ _OF_A_LISTED_MODEL = (
     "extra_body",
     "server_args",
     "trust_remote_code",
+    "pool",
+    "parts",
 )
 _ACCESS = ("api_key_command", "header", "stream")
 
@@ -60,11 +63,13 @@ def _field(title: str, words: str, default: Any = None, **limits: Any) -> Any:
 
 
 def _left_empty_by_default(option: FieldInfo) -> tuple[Any, Any]:
-    """Make a form's field of a run's option, with its type, bounds and help. A checkbox cannot be left empty."""
+    """Make a form's field of a run's option, with its type, bounds and help."""
     kind = Annotated[option.annotation, *option.metadata] if option.metadata else option.annotation
+    choices: dict[str, Any] = {}
     if option.annotation is bool:
-        return kind, _field(option.title or "", option.description or "", False)
-    return kind | None, _field(option.title or "", f"{option.description} {_LISTED}")  # type: ignore[operator]
+        # A checkbox cannot be left empty, and a list of choices can.
+        choices["json_schema_extra"] = {"enum": [True, False]}
+    return kind | None, _field(option.title or "", f"{option.description} {_LISTED}", **choices)  # type: ignore[operator]
 
 
 RUN_OPTIONS = {name: _left_empty_by_default(option) for name, option in RunConfig.model_fields.items() if option.title}
@@ -154,8 +159,10 @@ def schema_of(form: type[Options], watch: Watch) -> dict[str, Any]:
         # An optional field is one that is left empty. As a union, the UI would offer a tab for each type.
         field.update(field.pop("anyOf", [{}])[0], position=position)
         field.pop("default")
+        if form is EvaluateForm and name in RUN_OPTIONS:
+            field["description"] += _as_listed(name, watch)
         if name in RunConfig.model_fields:
-            field["description"] += f" Messages call it {flag_of(name)}."
+            field["description"] += f" Its flag is {flag_of(name)}."
         if name in defaults:
             field["default"] = defaults[name]
         if name in choices:
@@ -172,6 +179,19 @@ def schema_of(form: type[Options], watch: Watch) -> dict[str, Any]:
             ),
         ]
     return {**schema, "title": "Parameters"}
+
+
+def _as_listed(option: str, watch: Watch) -> str:
+    """Say what the watch file sets an option to, since the form cannot fill its field in as a model is chosen."""
+    names_by_value: dict[str, list[str]] = {}
+    for model in watch.models:
+        if option in model.config.model_fields_set:
+            names_by_value.setdefault(json.dumps(getattr(model.config, option)), []).append(model.name)
+    settings = []
+    for value, names in names_by_value.items():
+        whom = "every model" if len(names) == len(watch.models) else ", ".join(names)
+        settings.append(f"{value} for {excerpt(whom, 60)}")
+    return f" That has {'; '.join(settings)}." if settings else ""
 
 
 def parameters_of(form: type[Options], watch: Watch) -> dict[str, Any]:

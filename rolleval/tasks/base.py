@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
+from prefect.exceptions import Pause
 
 from rolleval.errors import RollevalError
 
@@ -30,14 +31,16 @@ def pipeline_task(title: str, **options: Any) -> Callable[[Callable[P, T]], Task
 
 
 def _keep_readable(record: logging.LogRecord) -> bool:
-    """Keep the log of a flow run with hundreds of tasks to what has gone wrong, each in one message."""
+    """Keep hundreds of tasks from burying the reason why their flow run has ended. Each has its state to show."""
     if getattr(record, "task_name", None) not in _NAMES:
         return True
     error = record.exc_info[1] if record.exc_info else None
-    if record.exc_info and (error is None or isinstance(error, RollevalError)):
-        # Our errors have a message that says it all.
+    if isinstance(error, RollevalError | Pause):
+        # The flow run gives the reason, once.
+        return False
+    if not error:
         record.exc_info = None
-    return record.getMessage() != "Finished in state Completed()"
+    return not record.getMessage().startswith("Finished in state ")
 
 
 logging.getLogger("prefect.task_runs").addFilter(_keep_readable)

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from string import ascii_uppercase
 from typing import Any
 
+from rolleval.advice import for_the_reader, option_name
 from rolleval.config import ColumnRole
 from rolleval.datasets.benchmark import TEXT_ID, Benchmark, BrokenRowError, RawRow, Row, sums_up_other_options
 from rolleval.datasets.fields import fold, nested, quoted, scalar_text
@@ -203,17 +204,19 @@ class OwnReading:
         if prose and not columns.has_stated_groups:
             warnings.append(
                 f"In {self._name}, the prompts leave out the text in {excerpt(', '.join(prose), 200)}. If that is a "
-                f"passage, add --columns passage={prose[0]}, and otherwise --columns ignore={','.join(prose[:5])}."
+                f"passage, add {_column_role('passage', prose[0])}, and otherwise "
+                f"{_column_role('ignore', ','.join(prose[:5]))}."
             )
         for name, count in self._disagreements.items():
             warnings.append(
                 f"In {count:,} of the rows of {self._name}, the column {name} names another option than the key does. "
-                f"If it is the true key, add --columns answer={name}."
+                f"If it is the true key, add {_column_role('answer', name)}."
             )
         for name in self._right_and_wrong.doubtful_columns:
             warnings.append(
                 f"In {self._name}, each cell of {name} is one wrong option, though some have a semicolon, a bar or a "
-                f"line break. If those hold several, rename the column to wrong_options, also in --columns."
+                f"line break. If those hold several, rename the column to wrong_options, also in "
+                f"{option_name('columns')}."
             )
         return warnings
 
@@ -423,3 +426,7 @@ class OwnReading:
 
 def _text_of(value: Any, name: str) -> str:
     return "\n".join(scalar_text(item, name) for item in value) if isinstance(value, list) else scalar_text(value, name)
+
+
+def _column_role(role: str, column: str) -> str:
+    return for_the_reader(f"--columns {role}={column}", f'{role} = "{column}" to `columns` in the watch file')

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pyarrow as pa
 
-from rolleval.advice import StoppedError
+from rolleval.advice import StoppedError, for_the_reader, way_to_ask_anew
 from rolleval.control import Control
 from rolleval.errors import DamagedFileError
 from rolleval.models.fingerprints import Finding, Prober, compare, fill_missing_replies, find_name_change
@@ -215,8 +215,12 @@ def model_check_of(run: Run, model: Model, oldest_reused: int | None) -> ModelCh
 def check_warnings(model: Model, check: ModelCheck | None) -> list[str]:
     if not check or check.verdict != "unknown":
         return []
-    stored, flag = ("verdicts", "--judge-fresh") if model.role == "judge" else ("answers", "--fresh")
+    stored = "answers"
+    remedy = way_to_ask_anew()
+    if model.role == "judge":
+        stored = "verdicts"
+        remedy = for_the_reader("--judge-fresh", "`rolleval rescore RUN --judge-fresh`")
     return [
         f"This run uses stored {stored} of {model.record.name}, and there is no way to tell whether it is still the "
-        f"same model: {check.reason}. If it has changed, {flag} asks anew."
+        f"same model: {check.reason}. If it has changed, {remedy} asks anew."
     ]

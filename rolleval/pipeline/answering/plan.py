@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from rolleval.advice import for_the_reader
 from rolleval.control import Control
 from rolleval.datasets.pinning import FILE_ROWS
 from rolleval.models.model import Prompt
@@ -259,7 +260,11 @@ def reuse_notice(plan: Plan) -> str | None:
     notice = f"Reusing {counted(plan.reused.total(), 'stored answer')}, {age} old."
     if plan.prompts.model.record.identity["kind"] != "stated":
         return notice
-    return f"{notice} If the model behind this --model-id has changed since, ask anew with --fresh or a new --model-id."
+    advice = for_the_reader(
+        "If the model behind this --model-id has changed since, ask anew with --fresh or a new --model-id.",
+        "If the model has changed since, ask anew with a new `model_id` in the watch file.",
+    )
+    return f"{notice} {advice}"
 
 
 @dataclass

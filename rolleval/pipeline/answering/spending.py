@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 
+from rolleval.advice import for_the_reader
 from rolleval.budget import Role
 from rolleval.control import Control
 from rolleval.models.model import Model
@@ -85,9 +86,10 @@ def open_budget(run: Run, control: Control, plan: Plan | None) -> None:
     earlier = lost_usage(run, models, run.config.part)
     if earlier.dollars:
         log.warning(
-            "Earlier attempts may have been billed for up to %s that were never stored. They count as %s toward "
-            "--max-cost.",
-            *(counted(earlier.answers, "answer"), dollars(earlier.dollars)),
+            "Earlier attempts may have been billed for up to %s that were never stored. They count as %s toward %s.",
+            counted(earlier.answers, "answer"),
+            dollars(earlier.dollars),
+            for_the_reader("--max-cost", "the cap"),
         )
 
 
