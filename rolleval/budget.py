@@ -23,6 +23,8 @@ class Budget:
         """The most that an answer of the run has cost, as a multiple of its model's usual price."""
         self.is_spent = False
         """This very cap has stopped a run."""
+        self.refused = 0.0
+        """The most that the request could have cost for which this cap has stopped a run."""
         self._left = math.inf if cap is None else cap
         self._levels: list[Budget] = [self, *whole._levels] if whole else [self]
         self._lock: threading.RLock = whole._lock if whole else threading.RLock()
@@ -32,6 +34,19 @@ class Budget:
     def share(self) -> "Budget":
         """Make the budget of one run, which has no cap of its own until it is opened."""
         return Budget(whole=self)
+
+    def divide(self, count: int) -> list["Portion"]:
+        """Divide what is left into equal portions, for runs that go on side by side."""
+        portions: list[Portion] = []
+        for _ in range(count):
+            portions.append(Portion(self, self.left / count, portions))
+        return list(portions)
+
+    def begin(self) -> None:
+        """Say that a run waits for no other any more, so that others may wait for what it leaves of its portion."""
+        for level in self._levels:
+            if isinstance(level, Portion):
+                level.is_at_work = True
 
     def open(self, cap: float, left: float) -> None:
         """Set a run's own cap, of which its earlier attempts have left `left`."""
@@ -88,4 +103,40 @@ class Budget:
     def is_exhausted(self, least: float) -> bool:
         """Tell whether less than `least` is left, with no request in flight that could give some back."""
         with self._lock:
-            return any(level._left < least and level._reservations.total() <= 0 for level in self._levels)
+            return any(level._left < least and not level._may_get_more() for level in self._levels)
+
+    def _may_get_more(self) -> bool:
+        return self._reservations.total() > 0
+
+
+class Portion(Budget):
+    """One run's part of a cap, which no faster run can take. What it does not need goes to the others in equal parts.
+
+    A run that has used its portion up waits while another is at work, since that may leave some. It never waits for
+    one that has not begun, which may need its place first.
+    """
+
+    def __init__(self, whole: Budget, dollars: float, open_portions: list["Portion"]) -> None:
+        super().__init__(whole.cap, whole)
+        self.is_at_work = False
+        self._left = dollars
+        self._is_waiting = False
+        self._open_portions = open_portions
+
+    def close(self) -> None:
+        """Pass what is left on to the portions that are still open."""
+        with self._lock:
+            self._open_portions.remove(self)
+            if self.cap is None:
+                return
+            for other in self._open_portions:
+                other._left += self._left / len(self._open_portions)
+                other._is_waiting = False
+
+    def _may_get_more(self) -> bool:
+        if super()._may_get_more():
+            return True
+        others = (other for other in self._open_portions if other is not self)
+        # The last run to come here does not wait. It stops, and the others wait for what it leaves.
+        self._is_waiting = any(other.is_at_work and not other._is_waiting for other in others)
+        return self._is_waiting

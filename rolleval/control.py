@@ -211,6 +211,8 @@ class Progress:
     asking_since: float = 0.0
     workers: dict[str, Counts] = field(default_factory=dict)
     """What each Ray worker has done, by a name for it."""
+    runs: Sequence[tuple[str, "Progress"]] = ()
+    """If this is the progress of several runs, each one's label and its own progress."""
     _answered_before: int | None = None
     _rows_a_prompt: float = 1.0
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -282,8 +284,9 @@ class Progress:
                 self.is_priced = True
 
 
-def combine_progress(every: Sequence[Progress]) -> Progress:
-    """Return the progress of several runs that go on side by side."""
+def combine_progress(runs: Sequence[tuple[str, Progress]]) -> Progress:
+    """Return the progress of several runs that go on side by side, each of which is given with its label."""
+    every = [progress for _, progress in runs]
     asking = [progress for progress in every if progress.asking_since]
     if len(every) == 1 or not asking:
         return every[0]
@@ -296,6 +299,7 @@ def combine_progress(every: Sequence[Progress]) -> Progress:
         in_flight_by_role={"model": sum(progress.in_flight for progress in every)},
         is_stopping=any(progress.is_stopping for progress in every),
         asking_since=min(progress.asking_since for progress in asking),
+        runs=runs,
     )
 
 

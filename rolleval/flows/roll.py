@@ -156,7 +156,7 @@ def _run_job(roll: Roll, job: ModelJob, *, has_gpus: bool) -> None:
         log.info("%s: run %s.", job.model.name, run.id)
         # A cheaper model may still fit into what a costlier one has left.
         runner.budget.is_spent = False
-        with runner.attempt(run) as attempt, runner.in_turn(attempt, run.models, has_gpus=has_gpus):
+        with runner.attempt(run) as attempt, runner.in_turn(attempt, run.models, takes_gpus=not has_gpus):
             run_as_flow(attempt)
         job.result = attempt.outcome
         if runner.budget.is_spent:

@@ -429,6 +429,7 @@ class CostCap:
         budget = self._budget.tightest
         left = max(0, budget.left)
         budget.is_spent = True
+        budget.refused = most
         lost = f" Replies that were lost on the way count as {dollars(budget.lost)}." if budget.lost else ""
         self._stop.request(
             f"Stopped at the cap of {dollars(budget.cap)}: one more request could cost up to {dollars(most)}, "

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
@@ -68,23 +69,37 @@ def _seconds(text: str) -> float | None:
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts) if parts else None
 
 
-class Pace:
-    """Spaces requests evenly under a limit a minute, which stays within a provider's window however short it is."""
+@dataclass
+class Gate:
+    """When the next request may start under a limit a minute. The models behind one account pass the same gate."""
 
-    def __init__(self, name: str, limit: float | None) -> None:
+    opens_at: float = -math.inf
+
+
+class Pace:
+    """Spaces requests evenly under a limit a minute, which stays within a provider's window however short it is.
+
+    Paces that share a gate each take their time from the same minute, so together they keep to the highest limit.
+    """
+
+    def __init__(self, name: str, limit: float | None, gate: Gate | None = None) -> None:
         self.name = name
-        self.opens_at = -math.inf
+        self._gate = gate if gate and limit else Gate()
         self._seconds_a_unit = 60 / limit if limit else 0.0
+
+    @property
+    def opens_at(self) -> float:
+        return self._gate.opens_at
 
     def seconds_for(self, units: float) -> float:
         return units * self._seconds_a_unit
 
     def on_send(self, now: float, units: float) -> None:
-        self.opens_at = max(self.opens_at, now - LATE_SECONDS) + units * self._seconds_a_unit
+        self._gate.opens_at = max(self.opens_at, now - LATE_SECONDS) + units * self._seconds_a_unit
 
     def correct(self, units: float) -> None:
         """Count more units, or fewer, for a request that has been sent."""
-        self.opens_at += units * self._seconds_a_unit
+        self._gate.opens_at += units * self._seconds_a_unit
 
 
 _USUAL_SHARE = 0.98
@@ -174,7 +189,7 @@ class StatedPace(Pace):
             self.name = f"the endpoint's limit of {allowance.limit:,.0f} {self._unit} a minute"
             self._set(self._share)
             if is_first:
-                self.opens_at = self._first_sent_at + self.seconds_for(self._early_units)
+                self._gate.opens_at = self._first_sent_at + self.seconds_for(self._early_units)
 
     def _set(self, share: float) -> None:
         self._share = share
@@ -197,15 +212,36 @@ class Sending(NamedTuple):
         return self.prompt_tokens + (self.reply_limit if self.is_charged_in_full else self.reply_tokens)
 
 
+@dataclass
+class AccountRates:
+    """What the models behind one account have in common of their limits a minute."""
+
+    rpm: Gate = field(default_factory=Gate)
+    tpm: Gate = field(default_factory=Gate)
+    stated: dict[str, tuple[StatedPace, StatedPace]] = field(default_factory=dict)
+    """The paces for requests and tokens by the model's name, since providers state limits for each model."""
+    held_until: float = -math.inf
+    """All models wait this long, after one has been throttled for a limit that its headers state."""
+
+
 class Rates:
     """Says when the next request may start under all limits a minute."""
 
-    def __init__(self, rpm: float | None, tpm: float | None, max_tokens: int, sharers: int = 1) -> None:
+    def __init__(
+        self,
+        rpm: float | None,
+        tpm: float | None,
+        max_tokens: int,
+        sharers: int = 1,
+        account: AccountRates | None = None,
+        model_name: str = "",
+    ) -> None:
         """`sharers` is the number of job parts or Ray workers that all see the same limits in their headers."""
-        self._rpm = Pace("--rpm", rpm)
-        self._tpm = Pace("--tpm", tpm)
-        self._requests = StatedPace("requests", sharers)
-        self._tokens = StatedPace("tokens", sharers)
+        self._account = account or AccountRates()
+        self._rpm = Pace("--rpm", rpm, self._account.rpm)
+        self._tpm = Pace("--tpm", tpm, self._account.tpm)
+        stated = (StatedPace("requests", sharers), StatedPace("tokens", sharers))
+        self._requests, self._tokens = self._account.stated.setdefault(model_name, stated)
         self._tokens_a_byte = 1 / _BYTES_A_TOKEN
         self._reply_tokens = float(max_tokens)
         """The expected length of a reply is the longest allowed, until the first reply gives a better guess."""
@@ -216,16 +252,21 @@ class Rates:
 
     @property
     def opens_at(self) -> float:
+        return max(self._rpm.opens_at, self._tpm.opens_at, self._account.held_until, self.stated_opens_at)
+
+    @property
+    def stated_opens_at(self) -> float:
+        """When the next request may start under the limits that the endpoint states for this model."""
         requests = self._requests
         tokens = self._tokens
-        stated = max(requests.opens_at, requests.held_until, tokens.opens_at, tokens.held_until)
-        return max(self._rpm.opens_at, self._tpm.opens_at, stated)
+        return max(requests.opens_at, requests.held_until, tokens.opens_at, tokens.held_until)
 
     @property
     def tightest(self) -> str:
         """The name of the limit that the next request waits for."""
         times = [(pace.opens_at, pace.name) for pace in (self._rpm, self._tpm, self._requests, self._tokens)]
-        return max(times + [(pace.held_until, pace.name) for pace in (self._requests, self._tokens)])[1]
+        opens_at, name = max(times + [(pace.held_until, pace.name) for pace in (self._requests, self._tokens)])
+        return name if opens_at >= self._account.held_until else "the throttling (429) of another model to end"
 
     @property
     def gains_by_a_lower_limit(self) -> bool:
@@ -269,6 +310,14 @@ class Rates:
 
     def on_throttle(self, sending: Sending, now: float, stated: Allowances, retry_after: float | None) -> bool:
         """Heed a 429, and return whether a limit in its headers explains it."""
+        is_explained = self._slow_down(sending, now, stated, retry_after)
+        held_until = max(self._requests.held_until, self._tokens.held_until)
+        # A longer wait is for one model's quota, such as a daily one.
+        if held_until <= now + 60:
+            self._account.held_until = max(self._account.held_until, held_until)
+        return is_explained
+
+    def _slow_down(self, sending: Sending, now: float, stated: Allowances, retry_after: float | None) -> bool:
         self._tpm.correct(-sending.reply_tokens)
         self._tokens.correct(-sending.charged)
         requests, tokens = stated

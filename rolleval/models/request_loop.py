@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import itertools
 import math
 import resource
 import threading
@@ -9,17 +10,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, Self
 
 import uvloop
 
 from rolleval.control import Control, Counts, Wait
+from rolleval.models.accounts import Account, account_of
 from rolleval.models.client import ChatClient, Exchange
 from rolleval.models.likelihood_client import client_for
 from rolleval.models.model import Model, Prompt
-from rolleval.models.pacing import MOST_LIMIT, Limiter, Ticket
+from rolleval.models.pacing import MOST_LIMIT, Ticket
 from rolleval.models.prices import CostCap, Losses, learn_markup
 from rolleval.models.rate_limits import PacedLimit, Rates, Sending, tokens_in
 from rolleval.models.responses import Cause, Completion, Fault
@@ -35,6 +37,8 @@ _SLOW_SAVE_SECONDS = 2
 _MOST_UNSAVED_CHARS = 8 << 20
 _TICK_SECONDS = 0.02
 _OTHER_OPEN_FILES = 512
+# Models that go on side by side have a loop each, as have their judges.
+_MOST_LOOPS = 16
 
 
 class ResultQueue:
@@ -88,7 +92,9 @@ class RequestLoop:
         self._progress = control.progress
         self._is_down = is_down
         self._client = client_for(model)
-        self._dispatcher = Dispatcher(self._client, model, run_id, breaker, control)
+        self._membership = ExitStack()
+        account = self._membership.enter_context(account_of(model))
+        self._dispatcher = Dispatcher(self._client, model, run_id, breaker, control, account)
         self.losses = self._dispatcher.losses
         self._saves: dict[object, float] = {}
         self._queues: list[ResultQueue] = []
@@ -96,7 +102,7 @@ class RequestLoop:
         self._ending: Future[None] = Future()
 
     def __enter__(self) -> Self:
-        _allow_open_files((self._model.limits.concurrency or MOST_LIMIT) + _OTHER_OPEN_FILES)
+        _allow_open_files(_MOST_LOOPS * (self._model.limits.concurrency or MOST_LIMIT) + _OTHER_OPEN_FILES)
         threading.Thread(target=self._run, name="rolleval-loop", daemon=True).start()
         return self
 
@@ -154,7 +160,8 @@ class RequestLoop:
 
     def _run(self) -> None:
         try:
-            uvloop.run(self._serve())
+            with self._membership:
+                uvloop.run(self._serve())
         except BaseException as error:
             self._stop.request(f"The request loop failed: {error!r}")
             self._ending.set_exception(error)
@@ -166,7 +173,7 @@ class RequestLoop:
         stop = self._stop
         progress = self._progress
         role = self._model.role
-        async with self._client:
+        async with self._client, dispatcher:
             while not (self._is_closing or stop.is_set or dispatcher.failure):
                 reason = self._reason_to_hold()
                 dispatcher.is_held = bool(reason)
@@ -175,6 +182,7 @@ class RequestLoop:
                 progress.waits[role] = Wait(reason, None) if reason else dispatcher.wait()
                 await asyncio.sleep(_TICK_SECONDS)
             dispatcher.is_held = True
+            dispatcher.dispatch()
             progress.waits[role] = None
             progress.is_stopping = stop.is_set
             while dispatcher.tasks and stop.is_set and time.monotonic() < stop.waits_until and not stop.is_urgent:
@@ -184,7 +192,6 @@ class RequestLoop:
             for task in dispatcher.tasks:
                 task.cancel()
             await asyncio.gather(*dispatcher.tasks, return_exceptions=True)
-            dispatcher.end()
         if dispatcher.failure:
             raise dispatcher.failure
 
@@ -195,6 +202,8 @@ Entry = tuple[Tries, ResultQueue]
 class _Request(NamedTuple):
     """What was set aside for a request when it started."""
 
+    number: int
+    """The request's position among those of its own loop. The ticket counts those of the whole account."""
     ticket: Ticket
     sending: Sending
     reserved_dollars: float
@@ -204,15 +213,26 @@ class _Request(NamedTuple):
 class Dispatcher:
     """Starts each request the moment that the limiter, the rates and the cap allow it.
 
-    Other threads append to `waiting`, and all else happens in the event loop.
+    Other threads append to `waiting`, and all else happens in the event loop. The limiter and the rates are the
+    account's, which other loops use too, so they change only under its lock.
     """
 
     def __init__(
-        self, client: ChatClient, model: Model, run_id: str, breaker: CircuitBreaker, control: Control
+        self,
+        client: ChatClient,
+        model: Model,
+        run_id: str,
+        breaker: CircuitBreaker,
+        control: Control,
+        account: Account | None = None,
     ) -> None:
         limits = model.limits
+        account = account or Account()
+        self._lock = account.lock
+        self._slots = account.slots_for(limits)
+        self._line = account.line_for(limits)
         self.waiting: deque[Entry] = deque()
-        self.limiter = Limiter(limits.concurrency)
+        self.limiter = self._slots.limiter
         self.tasks: set[asyncio.Task[None]] = set()
         self.failure: BaseException | None = None
         self.is_held = False
@@ -224,7 +244,7 @@ class Dispatcher:
         self._learn_markup = partial(learn_markup, control.budget, model)
         self._stop = control.stop
         self._count = partial(control.progress.add, model.role)
-        self._rates = Rates(limits.rpm, limits.tpm, model.settings.max_tokens, model.sharers)
+        self._rates = Rates(limits.rpm, limits.tpm, model.settings.max_tokens, model.sharers, account.rates, model.name)
         self._paced_limit = PacedLimit()
         self._next_retries: list[tuple[float, str]] = []
         """A heap of when each row that is backing off is due, with what it waits for."""
@@ -234,48 +254,80 @@ class Dispatcher:
         self._policy = RetryPolicy(limits.max_retries, breaker, self._outage)
         self._due_again: deque[Entry] = deque()
         self._kept_slots = 0
+        self._in_flight = 0
+        self._numbers = itertools.count(1)
+        self._waits_for_the_cap = False
         self._has_fixed_limit = limits.concurrency is not None
         self._timer: asyncio.TimerHandle | None = None
 
     def dispatch(self) -> None:
-        while self._has_room and not (self.is_held or self._stop.is_set):
+        with self._lock:
+            if self._start_requests():
+                self._line.join(self, asyncio.get_running_loop())
+            else:
+                self._line.leave(self)
+            if self._slots.has_room:
+                self._line.call_the_first(unless=self)
+
+    def _start_requests(self) -> bool:
+        """Start all requests that may start now. Returns True if the next waits for the account's limits alone."""
+        while not (self.is_held or self._stop.is_set):
             queue = self._next_queue()
             if not queue:
-                return
+                return False
             if not self._client.dialect.is_worth_sending(queue[0][0].prompt):
                 self._keep_stored_reply(queue.popleft())
                 continue
             now = time.monotonic()
-            wait = max(self.limiter.opens_at, self._rates.opens_at, self._outage.opens_at) - now
+            own_opens_at = max(self._rates.stated_opens_at, self._outage.opens_at)
+            if not self._slots.has_room:
+                return own_opens_at <= now
+            wait = max(self.limiter.opens_at, self._rates.opens_at, own_opens_at) - now
             if wait > 0:
                 self._rates.on_wait(now)
                 self._timer = self._timer or asyncio.get_running_loop().call_later(min(wait, 1), self._wake)
-                return
+                return own_opens_at <= now
+            if not self._line.is_turn_of(self):
+                return True
             # Under a cap, a request waits until the store would know of its loss.
             if self._cap and not self.losses.is_covered:
-                return
+                return False
             # Neighbouring rows may share a fault, so an outage is tested with the farthest one.
             is_probe = self._outage.since is not None
             entry = queue.pop() if is_probe else queue.popleft()
             reserved = self._reserve(entry[0].prompt)
             if reserved is None:
                 queue.appendleft(entry)
-                return
+                return False
             self._start(entry, reserved, now)
+            self._line.leave(self)
+        return False
 
     def _reserve(self, prompt: Prompt) -> float | None:
         """Return the dollars that are set aside for a request, or None if the cap does not let it start."""
         if not self._cap:
             return 0.0
         most = self._cap.most_for(prompt.size, prompt.max_tokens)
-        is_alone = not self.limiter.in_flight
+        is_alone = not self._in_flight
         reserved = self._cap.reserve(most, is_alone=is_alone)
+        self._waits_for_the_cap = reserved is None and is_alone
         # The requests in flight will mostly cost less than is reserved for them, which may make room.
-        if reserved is None and is_alone and self._cap.is_exhausted(most):
+        if self._waits_for_the_cap and self._cap.is_exhausted(most):
             self._cap.stop_the_run(most)
         return reserved
 
-    def end(self) -> None:
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, *_: object) -> None:
+        """Give up what the abandoned requests hold, however the loop ends, since other loops would wait for it."""
+        with self._lock:
+            self.is_held = True
+            self._line.leave(self)
+            for _ in range(self._in_flight):
+                self.limiter.on_fault(time.monotonic())
+            self._slots.kept -= self._kept_slots
+            self._kept_slots = 0
         if self._cap:
             self._cap.abandon_reservations()
 
@@ -288,6 +340,8 @@ class Dispatcher:
         if has_work and max(self._rates.opens_at, self.limiter.opens_at) > now:
             opens_at, cause = max((self._rates.opens_at, self._rates.tightest), (self.limiter.opens_at, _THROTTLING))
             return Wait(cause, opens_at - now)
+        if has_work and self._waits_for_the_cap:
+            return Wait("what other models leave of the cap", None)
         if self._next_retries and not self.tasks:
             return Wait(self._next_retries[0][1], self._next_retries[0][0] - now)
         return None
@@ -302,19 +356,15 @@ class Dispatcher:
         self._outage.on_send(now)
         self.losses.on_send(prompt.size)
         sending = self._rates.on_send(now, prompt.size, paced_limit or limit)
-        task = asyncio.create_task(
-            self._try(entry, _Request(self.limiter.on_send(now), sending, reserved, paced_limit))
-        )
+        request = _Request(next(self._numbers), self.limiter.on_send(now), sending, reserved, paced_limit)
+        self._in_flight += 1
+        task = asyncio.create_task(self._try(entry, request))
         self.tasks.add(task)
         task.add_done_callback(self._forget)
 
     def _keep_stored_reply(self, entry: Entry) -> None:
         self._count(Counts(kept=1))
         entry[1].skip()
-
-    @property
-    def _has_room(self) -> bool:
-        return self.limiter.in_flight + self._kept_slots < self.limiter.limit
 
     def _next_queue(self) -> deque[Entry] | None:
         most = 3 * self.limiter.limit + (_BACKING_OFF if self._breaker.replies else _BACKING_OFF_BEFORE_A_REPLY)
@@ -345,16 +395,17 @@ class Dispatcher:
         now = time.monotonic()
         records = []
         was_away = self._outage.since is not None
-        self._account(request, exchange, now)
+        with self._lock:
+            self._account(request, exchange, now)
         named = (prompt.key, prompt.repeat, prompt.max_tokens)
-        outcome = self._policy.reviewed(tries, request.ticket.number, outcome)
+        outcome = self._policy.reviewed(tries, request.number, outcome)
         if request.paced_limit and isinstance(outcome, Completion) and outcome.finish_reason == "length":
             outcome = Fault(Cause.TRANSIENT, "cut by the limit that was lowered for pacing", aborted=outcome)
             tries.needs_full_limit = True
             self._due_again.append(entry)
         elif isinstance(outcome, Fault) and outcome.cause is Cause.SAME_LIMIT:
             self._keep_stored_reply(entry)
-        elif (wait := self._policy.after(tries, request.ticket.number, outcome, now)) is None:
+        elif (wait := self._policy.after(tries, request.number, outcome, now)) is None:
             answer = self._answers.answer(*named, outcome, sent, tries.count, now - request.sending.at)
             records.append(answer._replace(is_limit_paced=True) if request.paced_limit else answer)
         else:
@@ -377,21 +428,27 @@ class Dispatcher:
         # A fixed limit does not give way to throttling, so a throttled row must not hand its slot on.
         keeps_slot = self._has_fixed_limit and is_throttled
         if keeps_slot:
-            self._kept_slots += 1
+            self._keep_slots(1)
         cause = _THROTTLING if is_throttled else "the next try after a fault"
         heapq.heappush(self._next_retries, (time.monotonic() + seconds, cause))
         asyncio.get_running_loop().call_later(seconds, self._make_due, entry, keeps_slot)
 
     def _make_due(self, entry: Entry, kept_slot: bool) -> None:
         heapq.heappop(self._next_retries)
-        if kept_slot:
-            self._kept_slots -= 1
+        if kept_slot and self._kept_slots:
+            self._keep_slots(-1)
         self._due_again.append(entry)
         self.dispatch()
+
+    def _keep_slots(self, change: int) -> None:
+        with self._lock:
+            self._kept_slots += change
+            self._slots.kept += change
 
     def _account(self, request: _Request, exchange: Exchange, now: float) -> None:
         outcome = exchange.outcome
         sending = request.sending
+        self._in_flight -= 1
         if isinstance(outcome, Completion):
             self.limiter.on_reply(now)
             reply_tokens = outcome.completion_tokens or tokens_in(

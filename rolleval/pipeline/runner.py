@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from rolleval.advice import StoppedError, for_a_terminal, reason_of
 from rolleval.budget import Budget
-from rolleval.control import GRACE_SECONDS, Control, Progress, RateMeter, Stop, combine_progress
+from rolleval.control import GRACE_SECONDS, Control, Progress, RateMeter, Stop, Wait, combine_progress
 from rolleval.errors import InputError, RollevalError, StoreError
 from rolleval.models.model import Model
 from rolleval.pipeline.attempt import Attempt, Purpose
@@ -32,7 +32,7 @@ from rolleval.results import RunResult, StopReason, WorkerProgress
 from rolleval.runs.run import Run
 from rolleval.store import attempts
 from rolleval.store.files import Store, unique_name
-from rolleval.store.leases import lease
+from rolleval.store.leases import Holder, lease
 from rolleval.store.manifest import digest_of
 from rolleval.text import counted, excerpt
 
@@ -51,8 +51,13 @@ _LAST_WRITE_SECONDS = 10
 
 
 class Runner:
-    def __init__(self, show: Show | None = None) -> None:
-        """`show` is called ten times a second with the progress of whatever is under way."""
+    def __init__(self, show: Show | None = None, *, on_interrupt: Callable[[], None] = lambda: None) -> None:
+        """`show` is called ten times a second with the progress of whatever is under way.
+
+        `on_interrupt` may give the stop a better reason when an exception, as from a signal's handler, ends the
+        supervision.
+        """
+        self.on_interrupt = on_interrupt
         self.stop = Stop()
         self.budget = Budget()
         """The cap of the whole command. Each run may have one of its own too."""
@@ -88,6 +93,7 @@ class Runner:
                 while not wait([outcome], _TICK_SECONDS).done and time.monotonic() < self._gives_up_at:
                     self._tick()
             except BaseException:
+                self.on_interrupt()
                 self.stop.cancel("Stopped by a signal, or by a closed terminal.")
                 wait([outcome], _SAVING_SECONDS)
                 raise
@@ -110,13 +116,15 @@ class Runner:
             signal.raise_signal(self._caught[0])
 
     @contextmanager
-    def attempt(self, run: Run, purpose: Purpose = "evaluate", *, is_recorded: bool = True) -> Iterator[Attempt]:
-        """Work on a run under the command's stop and cap, while the store shows it as running.
+    def attempt(
+        self, run: Run, purpose: Purpose = "evaluate", *, is_recorded: bool = True, portion: Budget | None = None
+    ) -> Iterator[Attempt]:
+        """Work on a run under the command's stop and cap, or a `portion` of the cap, while it shows as running.
 
         A store that fails ends the attempt with an incomplete result. A run that bad input ends before its first
         reply is removed. A run that is not `is_recorded` has neither a manifest nor a status file.
         """
-        control = Control(self.stop.dependent(), budget=self.budget.share())
+        control = Control(self.stop.dependent(), budget=(portion or self.budget).share())
         if self._progress.phase != "starting":
             control.progress.phase = "planning"
         attempt = Attempt(run, control, purpose, is_recorded=is_recorded)
@@ -143,34 +151,50 @@ class Runner:
             self._results.append(attempt.result)
 
     @contextmanager
-    def exclusively(self, store: Store, name: str, control: Control | None = None) -> Iterator[None]:
+    def exclusively(
+        self, store: Store, name: str, control: Control | None = None, run_id: str | None = None
+    ) -> Iterator[None]:
         """Wait for a lease and hold it. After a stop, the context is entered without it, so nothing may be asked."""
         stop = control.stop if control else self.stop
         progress = control.progress if control else self._progress
 
-        def waits(_holder: object) -> bool:
+        def waits(holder: Holder) -> bool:
             progress.phase = "queueing"
+            whom = f"run {holder.run_id}" if holder.run_id else "another process"
+            waiting = Wait(f"{whom} on {holder.machine}", None)
+            if progress.wait != waiting:
+                progress.waits["model"] = waiting
+                log.info("Waiting for %s, which has the same model or the same GPUs.", waiting.cause)
             return not stop.is_set
 
-        with lease(store, name, waits=waits, on_loss=partial(give_way, stop), is_stopped=lambda: stop.is_set):
+        on_loss = partial(give_way, stop)
+        with lease(store, name, waits=waits, on_loss=on_loss, is_stopped=lambda: stop.is_set, run_id=run_id):
+            progress.waits.pop("model", None)
             yield
 
     @contextmanager
-    def in_turn(self, attempt: Attempt, models: Sequence[Model], *, has_gpus: bool = False) -> Iterator[None]:
-        """Keep scheduled work from testing one model twice at once, or from putting two models on the same GPUs."""
-        store = attempt.run.store
+    def in_turn(self, attempt: Attempt, models: Sequence[Model], *, takes_gpus: bool = True) -> Iterator[None]:
+        """Keep scheduled work from testing one model twice at once, or from putting two models on the same GPUs.
+
+        A run `takes_gpus` for its local models, unless its caller holds them, or it is asked on other machines.
+        """
+        run = attempt.run
         with ExitStack() as stack:
             # A series of checkpoints holds the GPUs while it waits for each model, so any other order could deadlock.
-            if not has_gpus and any(model.is_local and not model.ray for model in models):
-                stack.enter_context(self.holding_gpus(store, attempt.control))
+            if takes_gpus and any(model.is_local and not model.ray for model in models):
+                stack.enter_context(self.holding_gpus(run.store, attempt.control, run.id))
             for model in models:
                 if model.role == "model":
-                    stack.enter_context(self.exclusively(store, f"model-{model.record.folder}", attempt.control))
+                    name = f"model-{model.record.folder}"
+                    stack.enter_context(self.exclusively(run.store, name, attempt.control, run.id))
+            attempt.control.budget.begin()
             yield
 
-    def holding_gpus(self, store: Store, control: Control | None = None) -> AbstractContextManager[None]:
+    def holding_gpus(
+        self, store: Store, control: Control | None = None, run_id: str | None = None
+    ) -> AbstractContextManager[None]:
         gpus = [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
-        return self.exclusively(store, f"machine-{digest_of(gpus)}", control)
+        return self.exclusively(store, f"machine-{digest_of(gpus)}", control, run_id)
 
     @property
     def warnings(self) -> list[str]:
@@ -183,7 +207,7 @@ class Runner:
         return list(dict.fromkeys(warnings))
 
     def _progress_now(self) -> Progress:
-        every = [attempt.control.progress for attempt in list(self._open)]
+        every = [(attempt.run.result.label, attempt.control.progress) for attempt in list(self._open)]
         return combine_progress(every) if every else self._progress
 
     def _tick(self) -> None:

@@ -9,14 +9,16 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
+from rich.table import Table
 from rich.text import Text
 
 from rolleval.control import PHASES, Phase, Progress, RateMeter
 from rolleval.report.terminal import say
-from rolleval.text import clock, dollars, duration, rows_a_second
+from rolleval.text import clock, dollars, duration, excerpt, rows_a_second
 
 _FIRST_LINE_SECONDS = 2
 _LONGEST_LINE_SECONDS = 30
+_MOST_RUNS_SHOWN = 12
 
 
 class Meter:
@@ -68,7 +70,32 @@ class _Bar:
             self._spinner.update(text=Text(PHASES[progress.phase]))
             return self._spinner
         figures = Text("Asked " + self._meter.describe(progress, time.monotonic()))
+        if progress.runs:
+            return Group(figures, _bar_for_each_run(progress))
         return Group(figures, ProgressBar(total=progress.to_ask, completed=progress.counts.done))
+
+
+def _bar_for_each_run(progress: Progress) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True, max_width=30)
+    table.add_column()
+    table.add_column(no_wrap=True)
+    for label, own in progress.runs[:_MOST_RUNS_SHOWN]:
+        bar = ProgressBar(total=max(1, own.to_ask), completed=own.counts.done, width=20)
+        table.add_row(Text(excerpt(label)), bar, Text(_in_short(own)))
+    hidden = progress.runs[_MOST_RUNS_SHOWN:]
+    if hidden:
+        table.add_row(f"and {len(hidden):,} more")
+    return table
+
+
+def _in_short(progress: Progress) -> str:
+    """Describe one of several runs."""
+    if progress.phase != "asking":
+        return PHASES[progress.phase]
+    done, to_ask = progress.of_role
+    who = "the judge " if progress.role == "judge" else ""
+    return f"{who}{done:,}/{to_ask:,} {_wait_in_words(progress)}".strip()
 
 
 class ProgressLines:
@@ -89,6 +116,8 @@ class ProgressLines:
             self._has_ended = progress.phase != "asking"
             if now >= self._due or self._has_ended:
                 self._write(f"Asked {figures}")
+                for label, own in progress.runs[:_MOST_RUNS_SHOWN]:
+                    self._write(f"  {label}: {_in_short(own)}")
                 self._due = now + self._interval
                 self._interval = min(1.5 * self._interval, _LONGEST_LINE_SECONDS)
         if progress.phase not in (self._phase, "asking"):

@@ -1,0 +1,98 @@
+"""Let the request loops that use one account share its limits, and take turns at them.
+
+An account is a host together with the credentials that are sent to it. Each loop has a thread of its own.
+"""
+
+import asyncio
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from rolleval.config import Limits
+from rolleval.models.model import Model
+from rolleval.models.pacing import Limiter
+from rolleval.models.rate_limits import AccountRates
+from rolleval.store.manifest import digest_of
+
+
+class Sender(Protocol):
+    def dispatch(self) -> None:
+        """Start the requests that may start now."""
+
+
+class Slots:
+    """The requests that may be in flight at a time."""
+
+    def __init__(self, concurrency: int | None) -> None:
+        self.limiter = Limiter(concurrency)
+        self.kept = 0
+        """The slots that throttled rows keep until their next try."""
+
+    @property
+    def has_room(self) -> bool:
+        return self.limiter.in_flight + self.kept < self.limiter.limit
+
+
+class Line:
+    """The senders that wait for the same limits, in order. Without it, whoever has a slot would never give it up."""
+
+    def __init__(self) -> None:
+        self._loops: dict[Sender, asyncio.AbstractEventLoop] = {}
+
+    def is_turn_of(self, sender: Sender) -> bool:
+        return next(iter(self._loops), sender) is sender
+
+    def join(self, sender: Sender, loop: asyncio.AbstractEventLoop) -> None:
+        """Put a sender at the end of the line, unless it has a place already."""
+        self._loops[sender] = loop
+
+    def leave(self, sender: Sender) -> None:
+        self._loops.pop(sender, None)
+
+    def call_the_first(self, unless: Sender) -> None:
+        if not self.is_turn_of(unless):
+            first = next(iter(self._loops))
+            self._loops[first].call_soon_threadsafe(first.dispatch)
+
+
+class Account:
+    """Whoever changes the slots, a line or the rates holds `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.rates = AccountRates()
+        self._slots: dict[int | None, Slots] = {}
+        self._lines: dict[tuple[float | None, ...], Line] = {}
+
+    def slots_for(self, limits: Limits) -> Slots:
+        """Return the slots of all models with this `--concurrency`. A number that one model alone has is its own."""
+        return self._slots.setdefault(limits.concurrency, Slots(limits.concurrency))
+
+    def line_for(self, limits: Limits) -> Line:
+        return self._lines.setdefault((limits.concurrency, limits.rpm, limits.tpm), Line())
+
+
+_accounts: dict[str, Account] = {}
+_users: Counter[str] = Counter()
+_lock = threading.Lock()
+
+
+@contextmanager
+def account_of(model: Model) -> Iterator[Account]:
+    """Use the account behind a model. This process forgets what it has learnt of one when the last model is done."""
+    access = model.access()
+    key = digest_of([urlsplit(access.url).netloc.lower(), access.api_key, access.key_command, sorted(access.secrets)])
+    with _lock:
+        account = _accounts.setdefault(key, Account())
+        _users[key] += 1
+    try:
+        yield account
+    finally:
+        with _lock:
+            _users[key] -= 1
+            if not _users[key]:
+                del _accounts[key]
+                del _users[key]
