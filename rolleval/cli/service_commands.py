@@ -11,6 +11,7 @@ from rolleval.cli import output
 from rolleval.cli.flags import Given, JsonFlag, with_flags
 from rolleval.cli.run_commands import command_runner
 from rolleval.config import PickOptions, RollOptions, validated
+from rolleval.errors import InputError
 from rolleval.report.checks import previews_blocks
 from rolleval.report.rankings import leaderboard_blocks, pick_blocks, roll_blocks
 from rolleval.report.tables import Gap
@@ -147,21 +148,26 @@ def deploy(
     viewer_url: _ViewerUrlFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """Create or update a watch file's work pool and deployments on the server at PREFECT_API_URL."""
+    """Create or update a watch file's work pools and deployments on the server at PREFECT_API_URL."""
     from rolleval.flows import commands
     from rolleval.service.pools import read_pool
     from rolleval.service.watch import read_watch
 
     watch = read_watch(file)
     definition = read_pool(pool)
-    definition = definition.with_image(image) if image else definition
-    definition = definition.model_copy(update={"watch_file": worker_file or definition.watch_file})
-    deployed = commands.deploy(watch, definition, pool_name, viewer_url=viewer_url)
+    of_parts = commands.part_pools(watch)
+    if image and not any(one.type == "kubernetes" for one in (definition, *of_parts.values())):
+        raise InputError("--image applies only to a Kubernetes pool")
+    definition = definition.with_flags(image, worker_file)
+    of_parts = {name: one.with_flags(image, worker_file) for name, one in of_parts.items()}
+    deployed = commands.deploy(watch, definition, pool_name, viewer_url=viewer_url, part_pools=of_parts)
     if json:
         output.print_json(deployed.model_dump(mode="json"))
     else:
         _print_deployed(deployed)
         say(output.results, f"To run them: {commands.worker_command(deployed.work_pool)}")
+        for name in of_parts:
+            say(output.results, f"To run the parts on {name}: {commands.worker_command(name)}")
 
 
 def _print_deployed(deployed: Deployed) -> None:

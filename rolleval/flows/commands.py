@@ -3,7 +3,7 @@
 import logging
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
@@ -19,7 +19,7 @@ from rolleval.processes.runtime import rare_garbage_collection
 from rolleval.results import Deployed, PickResult, Previews, RollResult
 from rolleval.scoring.score_warnings import protocol_warnings
 from rolleval.service.pick import entries_of
-from rolleval.service.pools import Pool
+from rolleval.service.pools import Pool, definition_for
 from rolleval.service.roll import Roll
 from rolleval.service.watch import Watch, WatchedModel, read_watch, without_a_file
 from rolleval.snapshots.generator.building import Build
@@ -62,7 +62,9 @@ def _with_keys(model: WatchedModel) -> RunConfig:
 
 
 def pick(watch: Watch, options: PickOptions, runner: Runner) -> PickResult:
-    entries, warnings = entries_of(watch, options)
+    entries, warnings = entries_of(watch.without_pools(), options)
+    if watch.pools:
+        log.warning("A pick asks its models from this machine, whatever their pool.")
 
     def in_a_flow() -> PickResult:
         from rolleval.flows.pick import pick_as_flow
@@ -96,7 +98,14 @@ def build_snapshot(papers: str, settings: BuildSettings, output: str) -> Snapsho
         return launch_flow(runner, in_a_flow)
 
 
-def deploy(watch: Watch, pool: Pool, pool_name: str | None, *, viewer_url: str | None) -> Deployed:
+def part_pools(watch: Watch) -> dict[str, Pool]:
+    """Return a definition for each work pool that a watch file names."""
+    return {name: definition_for(name, watch.path) for name in watch.pools if watch.path}
+
+
+def deploy(
+    watch: Watch, pool: Pool, pool_name: str | None, *, viewer_url: str | None, part_pools: Mapping[str, Pool] = {}
+) -> Deployed:
     from prefect.settings import get_current_settings
 
     from rolleval.flows import deployments
@@ -107,7 +116,8 @@ def deploy(watch: Watch, pool: Pool, pool_name: str | None, *, viewer_url: str |
             "set PREFECT_API_URL to the server to deploy to. For one machine, use `rolleval serve` instead."
         )
     with configured_api(url, "Start that server, or check its address."):
-        return deployments.deploy(watch, pool, pool_name or _pool_name(watch), viewer_url=viewer_url)
+        name = pool_name or _pool_name(watch)
+        return deployments.deploy(watch, pool, name, viewer_url=viewer_url, part_pools=part_pools)
 
 
 def worker_command(pool_name: str) -> str:
@@ -159,6 +169,7 @@ def serve(path: Path | None, addresses: Addresses, on_ready: Callable[[Ready], N
             # Flow runs start in a temporary folder, where a relative default path would name another store.
             {"ROLLEVAL_STORE": watch.store},
             viewer_url=viewer_url,
+            part_pools=part_pools(current),
         )
 
     viewer = Viewer(watch.stores)

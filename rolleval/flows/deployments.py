@@ -1,9 +1,11 @@
 """Create or update a watch file's work pool, deployments and automations. What is paused stays paused."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 from importlib.metadata import version
+from typing import Any
 from uuid import UUID
 
 from prefect import get_client
@@ -19,15 +21,20 @@ from pydantic import ValidationError
 
 from rolleval.config import Options
 from rolleval.errors import InputError
+from rolleval.flows.dispatch import PART_TAG, deployment_title
 from rolleval.flows.endings import PAUSED_EVENT
 from rolleval.flows.prefect_api import HEARTBEAT_SECONDS, TAG
 from rolleval.flows.ui import announce_viewer, ui_link
 from rolleval.results import Deployed
 from rolleval.service import forms
 from rolleval.service.pools import Pool
-from rolleval.service.watch import FILE_VARIABLE, Watch
+from rolleval.service.watch import FILE_VARIABLE, PartJob, Watch
 from rolleval.text import excerpt
 
+log = logging.getLogger(__name__)
+
+_OWNER_VARIABLE = "ROLLEVAL_POOL_OF"
+"""In a job template, this names the watch file for whose parts rolleval has made the pool."""
 _SCHEDULE_SLUG = "watch-file"
 _DEPLOYMENTS: dict[str, tuple[type[Options], str]] = {
     "evaluate": (forms.EvaluateForm, "Evaluate one model, asking only for the answers that the store lacks."),
@@ -50,8 +57,18 @@ def deploy(
     environment: Mapping[str, str] = {},
     *,
     viewer_url: str | None = None,
+    part_pools: Mapping[str, Pool] = {},
 ) -> Deployed:
-    """Deploy the three flows. Each deployment is called after the watch file and its flow, such as `team-roll`."""
+    """Deploy the three flows, and the flow `part` for each work pool that the watch file names.
+
+    Each deployment is called after the watch file and its flow, such as `team-roll`. `part_pools` has the definitions
+    of the named pools, in case they do not exist.
+    """
+    if pool_name in watch.pools:
+        raise InputError(
+            f"{watch.path}: the work pool {pool_name} is that of the rolls, which would hold the slots that their "
+            "parts wait for. Give pool another name."
+        )
     cron = _cron_of(watch)
     settings = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), "DO_NOT_TRACK": "1", **environment}
     settings[FILE_VARIABLE] = pool.watch_file or str(watch.path or "")
@@ -60,6 +77,9 @@ def deploy(
             _apply_pool(client, pool, pool_name, settings)
             apply_automations(client)
             ids = dict(_apply_deployment(client, watch, pool_name, flow, cron) for flow in _DEPLOYMENTS)
+            for name, definition in part_pools.items():
+                of_parts = settings | {FILE_VARIABLE: definition.watch_file or str(watch.path)}
+                ids.update([_apply_part_deployment(client, watch, name, definition, of_parts)])
             if viewer_url:
                 for store in watch.stores:
                     announce_viewer(store, viewer_url)
@@ -123,6 +143,51 @@ def _apply_deployment(
         concurrency_limit=1 if is_roll else None,
         concurrency_options=cancel_new if is_roll else None,
     )
+
+
+def _apply_part_deployment(
+    client: SyncPrefectClient, watch: Watch, pool_name: str, definition: Pool, environment: dict[str, str]
+) -> tuple[str, UUID]:
+    title = deployment_title(watch.name, pool_name)
+    job_variables = _prepare_part_pool(client, watch, pool_name, definition, environment)
+    return f"part/{title}", client.create_deployment(
+        client.create_flow_from_name("part"),
+        title,
+        version=version("rolleval"),
+        description="One job part of a run. Rolls and the form start these, and run them again if they crash.",
+        entrypoint="rolleval.flows.part.part",
+        work_pool_name=pool_name,
+        # Without the usual tag, no automation resumes a part that its parent starts again.
+        tags=[PART_TAG],
+        job_variables=job_variables,
+        parameter_openapi_schema=PartJob.model_json_schema(),
+        enforce_parameter_schema=True,
+    )
+
+
+def _prepare_part_pool(
+    client: SyncPrefectClient, watch: Watch, name: str, definition: Pool, environment: dict[str, str]
+) -> dict[str, Any]:
+    """Make or update a pool of ours, or leave another's as it is. Return the job variables that its parts need."""
+    template = None
+    with suppress(ObjectNotFound):
+        template = client.read_work_pool(name).base_job_template
+    stated = template.get("job_configuration", {}).get("env") if template else None
+    owner = stated.get(_OWNER_VARIABLE) if isinstance(stated, dict) else None
+    if template is None or owner == watch.name:
+        _apply_pool(client, definition, name, environment | {_OWNER_VARIABLE: watch.name})
+        return {}
+    if isinstance(stated, dict) and FILE_VARIABLE in stated:
+        if stated[FILE_VARIABLE] == environment[FILE_VARIABLE] and not owner:
+            return {}
+        raise InputError(
+            f"{watch.path}: the jobs of the work pool {name} read another watch file, {stated[FILE_VARIABLE]}. "
+            "Give pool another name."
+        )
+    if "env" in template.get("variables", {}).get("properties", {}):
+        return {"env": environment}
+    log.warning("The work pool %s takes no variables, so set %s in its jobs' environment.", name, FILE_VARIABLE)
+    return {}
 
 
 def _schedules(cron: CronSchedule | None, known: DeploymentResponse | None) -> list[DeploymentScheduleCreate]:

@@ -14,6 +14,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from rolleval.advice import is_for_a_form
 from rolleval.errors import RollevalError, StoreError
+from rolleval.flows.dispatch import ask_on_pool
 from rolleval.flows.endings import Ending, IncompleteRunError, ending_of, record_outcome, run_flow
 from rolleval.flows.prefect_api import has_ui
 from rolleval.flows.prefect_internals import untagged_tasks
@@ -34,6 +35,8 @@ def unit_threads() -> ThreadPoolTaskRunner[object]:
 
 def run_pipeline(attempt: Attempt) -> None:
     """Take a run from its pinned rows to its report. There is more than one selection only under `--precision`."""
+    if attempt.placement and not ask_on_pool(attempt):
+        return
     run_id = attempt.run.id
     selection: Selection | None = attempt.first_selection()
     while selection:

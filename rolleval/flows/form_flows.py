@@ -40,7 +40,7 @@ from rolleval.flows.ui import (
     watch_for_cancellation,
 )
 from rolleval.models.model import Model
-from rolleval.pipeline.attempt import Purpose
+from rolleval.pipeline.attempt import Placement, Purpose
 from rolleval.pipeline.prepare import check_resumable, draft_run, join_run, record_run, run_to_rescore
 from rolleval.pipeline.runner import Runner
 from rolleval.processes.runtime import on_a_thread, use_one_heap
@@ -186,13 +186,15 @@ def _evaluate(watch: Watch, form: forms.EvaluateForm, runner: Runner) -> Any:
         if not is_same_url(manifest.config["api_url"] or "", config.api_url or ""):
             raise InputError(f"the watch file has another endpoint than run {manifest.run_id} had. Start a new run.")
         run = join_run(store, manifest, config)
-        check_resumable(run)
+        if not model.pool:
+            check_resumable(run)
     else:
-        draft = draft_run(config, pinned=rows_for(config, watch), checkpoint=model.training_step)
+        pinned = rows_for(config, watch)
+        draft = draft_run(config, will_ask=not model.pool, pinned=pinned, checkpoint=model.training_step)
         forms.check_size(draft, draft.models, is_confirmed=form.without_cap)
         run = join_run(store, runs.claim(store, claim, 0, draft.manifest), config)
     record_run(run)
-    return _run_attempt("evaluate", run, run.models, runner)
+    return _run_attempt("evaluate", run, run.models, runner, watch.placement_of(model))
 
 
 def _with_typed_labels(config: RunConfig) -> RunConfig:
@@ -232,10 +234,13 @@ def _run_named(reference: str, watch: Watch) -> Run:
     return max(found, key=lambda run: run.id)
 
 
-def _run_attempt(purpose: Purpose, run: Run, asked: list[Model], runner: Runner) -> Any:
+def _run_attempt(
+    purpose: Purpose, run: Run, asked: list[Model], runner: Runner, placement: Placement | None = None
+) -> Any:
     with get_client(sync_client=True) as client:
         client.set_flow_run_name(flow_run_id(), f"{run.result.label} {run.id}")
-    with runner.attempt(run, purpose) as attempt, runner.in_turn(attempt, asked):
+    with runner.attempt(run, purpose) as attempt, runner.in_turn(attempt, asked, takes_gpus=not placement):
+        attempt.send_to(placement)
         evaluating.run_on_its_page(attempt)
     result = attempt.outcome
     runner.stop.is_paused |= attempt.control.stop.is_paused

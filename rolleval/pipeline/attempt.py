@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar, copy_context
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -68,6 +68,20 @@ def current_attempt(run_id: str | None = None) -> "Attempt":
     return attempt
 
 
+@dataclass(frozen=True)
+class Placement:
+    """The Prefect work pool on which a listed model is asked."""
+
+    pool: str
+    parts: int
+    wait_seconds: float
+    """How long a pool that can start nothing is waited for."""
+    watch: str
+    model: str
+    """The name by which a worker finds the model in the watch file."""
+    deploy_command: str
+
+
 class Attempt:
     """Takes a run through plan, units and merge. `Runner.attempt` makes it, and ends it however the work ends."""
 
@@ -75,6 +89,7 @@ class Attempt:
         self.run = run
         self.control = control
         self.result: RunResult | None = None
+        self.placement: Placement | None = None
         self._purpose = purpose
         self._is_recorded = is_recorded
         self._stop = control.stop
@@ -96,6 +111,12 @@ class Attempt:
         self._turns = Turns(self._stop)
         self._tries: Counter[int] = Counter()
         self._lock = threading.Lock()
+
+    def send_to(self, placement: Placement | None) -> None:
+        """Leave the asking to a work pool, if the model has one, so that this process only merges."""
+        if placement:
+            self.placement = placement
+            self._purpose = "merge"
 
     def first_selection(self) -> Selection:
         return first_selection(self.run, asks=self._purpose == "evaluate")

@@ -394,6 +394,11 @@ def check_models(run: Run, models: Sequence[Model], *, is_capped: bool = False) 
                 f"an API key (as in {model.flag('api_key')} or OPENAI_API_KEY) "
                 "holds a line break or a non-ASCII character"
             )
+    check_prices(run, models, is_capped=is_capped)
+
+
+def check_prices(run: Run, models: Sequence[Model], *, is_capped: bool = False) -> None:
+    for model in models:
         # A local model counts as free, but a cap needs something to apply to.
         is_free = model.is_local and (model.role == "judge" or any(other.price for other in models))
         if (is_capped or run.config.max_cost is not None) and not (model.price or is_free):

@@ -40,6 +40,11 @@ class Pool(Options):
             raise InputError("--image applies only to a Kubernetes pool") from None
         return pool
 
+    def with_flags(self, image: str | None, watch_file: str | None) -> "Pool":
+        """Apply what `rolleval deploy` was given for all its pools, of which only some may have an image."""
+        pool = self.with_image(image) if image and self.type == "kubernetes" else self
+        return pool.model_copy(update={"watch_file": watch_file or pool.watch_file})
+
     def job_template(self, environment: dict[str, str]) -> dict[str, Any]:
         """Make a job template without job variables, since a form could set the command or environment through them."""
         configuration = {**self.job_configuration, "env": environment | self.job_configuration.get("env", {})}
@@ -58,6 +63,9 @@ def definition_for(name: str, beside: Path) -> Pool:
     if own.is_file():
         return read_pool(str(own))
     kind = next((kind for kind in _BUILT_IN if name.startswith(kind)), "process")
+    if kind == "process":
+        # A limit for the whole pool would leave further workers idle. Each has its own `--limit`.
+        return read_pool(kind).model_copy(update={"concurrency_limit": None})
     return read_pool(kind)
 
 

@@ -78,7 +78,8 @@ class Roll:
 
     @property
     def _jobs_to_check(self) -> list[ModelJob]:
-        up_to_date = (job for job in self.plan.jobs if not job.was_due and not job.failure)
+        # The key of a model on a work pool is with its workers, and a roll with nothing new starts no job.
+        up_to_date = (job for job in self.plan.jobs if not (job.was_due or job.failure or job.model.pool))
         return [job for job in up_to_date if job.manifest and job.manifest.model.identity["kind"] == "api"]
 
     def check_up_to_date_models(self, with_keys: Callable[[WatchedModel], RunConfig]) -> None:

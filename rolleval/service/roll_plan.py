@@ -167,8 +167,10 @@ def _current_rows(store: Store, config: RunConfig, watch: Watch) -> SourceCheck:
 
 
 def _find_run(store: Store, job: ModelJob, pinned: list[PinnedBenchmark], entry: Entry | None) -> None:
+    model = job.model
+
     def match_run(config: RunConfig) -> Manifest:
-        draft = draft_run(config, pinned=pinned, checkpoint=job.model.training_step).manifest
+        draft = draft_run(config, will_ask=not model.pool, pinned=pinned, checkpoint=model.training_step).manifest
         begun = _claim_of(store, draft)
         job.manifest = begun or draft
         job.result = runs.read_result(store, begun) if begun else None

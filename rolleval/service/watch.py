@@ -5,9 +5,10 @@ import json
 import math
 import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from itertools import combinations, product
 from pathlib import Path
@@ -18,12 +19,23 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringConstraints, model_validator
 
-from rolleval.config import Count, FirstDay, Options, RunConfig, ServerOptions, default_store, is_run_name, validated
+from rolleval.config import (
+    ClusterOptions,
+    Count,
+    FirstDay,
+    Options,
+    RunConfig,
+    ServerOptions,
+    default_store,
+    is_run_name,
+    validated,
+)
 from rolleval.datasets.catalog import HOME_BUILT
 from rolleval.datasets.sources import chosen_benchmarks
 from rolleval.datasets.text_files import read_document, resolve_beside, with_paths_beside
 from rolleval.errors import InputError, did_you_mean
 from rolleval.models.local.checkpoints import Checkpoint, TrainingStep, check_pattern_options, is_pattern
+from rolleval.pipeline.attempt import Placement
 from rolleval.runs.run import refuse_stated_secrets, without_secrets
 from rolleval.secrets import secrets_in
 from rolleval.snapshots.settings import ANNOUNCED_WITHIN, Cutting, PaperSelection
@@ -32,6 +44,7 @@ from rolleval.store.files import absolute_location
 Event = Literal["failure", "snapshot", "drop"]
 
 MOST_MODELS = 1000
+MOST_PARTS = 1000
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _SHORTHANDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
@@ -46,7 +59,7 @@ _REFUSED = {
     "fresh": 'would pay for every row at every roll. Use refresh = "30d"',
     "judge_fresh": "would pay for every verdict at every roll. Give --judge-fresh to one `rolleval run`",
     "same_model": "would switch the check of the model off for good. Give --same-model to one `rolleval run`",
-    "part": "is for one job of an array",
+    "part": 'is for one job of an array. Use pool = "NAME" and parts = N',
 }
 
 _Path = tuple[str, ...]
@@ -179,6 +192,26 @@ class ModelFields(Options):
     api_key: _Secret | None = None
     judge_api_key: _Secret | None = None
     refresh: _Duration | None = None
+    pool: Annotated[str, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,59}", "the name of a Prefect work pool")] | None = None
+    parts: Count = Field(default=1, ge=1, le=MOST_PARTS)
+    pool_wait: _Duration = timedelta(minutes=5)
+
+
+class PartJob(Options):
+    """The parameters of the flow `part`. None of them can name an endpoint or a command, or lift the file's cap."""
+
+    model: str
+    """The model's name in the worker's watch file."""
+    run_id: Annotated[str, _matching(r"[0-9a-f-]+", "a run's id")]
+    """The run, which must be one of that model."""
+    part: Annotated[str, AfterValidator(lambda text: validated(ClusterOptions, {"part": text}).part)]
+    """I/N: the share of the rows to ask."""
+    scores: bool = False
+    """Ask the judge and score the run, which has all its answers."""
+    max_cost: Annotated[float, Field(ge=0)] | None = None
+    """The cap of the whole run, if that is lower than the file's."""
+    allowance: Annotated[float, Field(ge=0)] | None = None
+    """The dollars of the roll's cap that this part may have spent by its end."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +223,11 @@ class WatchedModel:
     pattern: str | None = None
     """For a checkpoint, the name of the listed model that it is one of."""
     training_step: TrainingStep | None = None
+
+    @property
+    def pool(self) -> str | None:
+        """The Prefect work pool on which the model is asked, if not in the process that plans its run."""
+        return self.fields.pool
 
     @property
     def is_pattern(self) -> bool:
@@ -223,6 +261,27 @@ class Watch:
     def stores(self) -> list[str]:
         """The file's store, and those that some models have of their own."""
         return list(dict.fromkeys([self.store, *(absolute_location(model.config.store) for model in self.models)]))
+
+    @property
+    def pools(self) -> list[str]:
+        return list(dict.fromkeys(model.pool for model in self.models if model.pool))
+
+    def placement_of(self, model: WatchedModel) -> Placement | None:
+        if not model.pool:
+            return None
+        return Placement(
+            pool=model.pool,
+            parts=model.fields.parts,
+            wait_seconds=model.fields.pool_wait.total_seconds(),
+            watch=self.name,
+            model=model.pattern or model.name,
+            deploy_command=shlex.join(["rolleval", "deploy", str(self.path)]),
+        )
+
+    def without_pools(self) -> "Watch":
+        """Return the file as it is for a process that asks its models itself."""
+        models = [replace(model, fields=model.fields.model_copy(update={"pool": None})) for model in self.models]
+        return replace(self, models=models)
 
     def chosen(self, names: Sequence[str]) -> list[WatchedModel]:
         """Return the models with these names, or all if none is named."""
@@ -373,11 +432,27 @@ def _model(
         config = config.model_copy(update={"tensorboard": str(path.parent / Path(config.tensorboard).expanduser())})
     try:
         chosen_benchmarks(config)
+        if model.pool:
+            config = _for_a_pool(config)
+        elif model.fields.parts > 1 and table.get("pool") != "":
+            raise InputError('parts needs pool = "NAME", the Prefect work pool that is to run them')
         if is_pattern(config.model, config.api_url):
             check_pattern_options(config)
     except InputError as error:
         raise InputError(f"{where}{error}") from None
     return WatchedModel(model.name, config, model.fields)
+
+
+def _for_a_pool(config: RunConfig) -> RunConfig:
+    """Refuse what cannot go to a work pool, and settle the backend, which the planning machine's GPUs must not do."""
+    if config.batch:
+        raise InputError('batch leaves the work to the provider, and needs no pool. Give this model pool = ""')
+    if config.ray:
+        raise InputError('ray and pool are two ways to divide a run. Give this model pool = "" or ray = ""')
+    has_local_model = not config.api_url or (config.judge_model and not config.judge_api_url)
+    if has_local_model and config.backend == "auto":
+        return config.model_copy(update={"backend": "vllm"})
+    return config
 
 
 def _check_setting_names(table: Mapping[str, Any], also_allowed: set[str], where: str) -> None:

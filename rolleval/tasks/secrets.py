@@ -28,6 +28,9 @@ def read_secret(secret: Secret) -> SecretStr:
 
 
 def config_with_keys(model: WatchedModel) -> RunConfig:
+    """Add a model's keys to its config. Those of a model on a work pool are read by its workers alone."""
+    if model.pool:
+        return model.config
     api_keys = {"api_key": model.fields.api_key if model.config.api_url else None}
     api_keys["judge_api_key"] = model.fields.judge_api_key if model.config.judge_api_url else None
     return model.config.model_copy(update={name: read_secret(key) for name, key in api_keys.items() if key is not None})

@@ -6,16 +6,19 @@ from rolleval.models.model import Model
 from rolleval.models.prices import is_stated
 from rolleval.results import Usage
 from rolleval.runs.run import Run
-from rolleval.store.attempts import loss_records
+from rolleval.store.attempts import LossRecord, loss_records
 
 
-def lost_usage(run: Run, models: Iterable[Model], part: str | None = None) -> Usage:
+def lost_usage(
+    run: Run, models: Iterable[Model], part: str | None = None, records: list[LossRecord] | None = None
+) -> Usage:
     """Estimate what the run, or one job part, may have been billed for replies that never reached the store."""
     requests = 0
     prompt_tokens = 0
     completion_tokens = 0
     cost = 0.0
-    records = loss_records(run.store, run.id)
+    if records is None:
+        records = loss_records(run.store, run.id)
     for model in models:
         since = run.scoring_config.judge_since if model.role == "judge" else 0
         for record in records:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ from rolleval.pipeline.answering.lost_answers import lost_usage
 from rolleval.pipeline.answering.plan import Job, Plan, mask_of
 from rolleval.pipeline.prepare import check_definitions, check_models, draft_run, join_run, latest_shared_run
 from rolleval.results import MissingRows, PartResult, RunResult
-from rolleval.runs.prompts import Shard
+from rolleval.runs.prompts import Prompts, Shard, shards_of
 from rolleval.runs.run import Run, open_run
 from rolleval.store import attempts, runs
 from rolleval.store.attempts import job_parts
@@ -36,11 +36,11 @@ _POLL_SECONDS = 5
 def share_of(plan: Plan) -> Plan:
     """Narrow a plan to the rows of this process's job part, if it is one."""
     part = plan.prompts.run.config.share
-    if not part:
+    if not part or part.count == 1:
         return plan
+    owner = _owners(plan.shards, part.count)
     masks = (
-        mask_of(index for index in job.missing_indices() if _owner(plan, job.shard, index, part.count) == part.index)
-        for job in plan.jobs
+        mask_of(index for index in job.missing_indices() if owner(job.shard, index) == part.index) for job in plan.jobs
     )
     jobs = [
         replace(job, missing=mask, prompt_bytes=job.prompt_bytes * mask.bit_count() // job.size)
@@ -60,8 +60,8 @@ def note_plan(plan: Plan, control: Control) -> None:
     prompts = sum(len(shard.rows) for shard in shards)
     share = prompts
     if part:
-        owners = (_owner(plan, shard, index, part.count) for shard in shards for index in range(len(shard.rows)))
-        share = sum(owner == part.index for owner in owners)
+        owner = _owners(shards, part.count)
+        share = sum(owner(shard, index) == part.index for shard in shards for index in range(len(shard.rows)))
     rows = sum(len(shard.rows) for shard in shards if not (shard.repeat or shard.rotation))
     control.progress.on_plan(share - plan.to_ask, rows / prompts)
 
@@ -70,8 +70,27 @@ def share_of_cap(plan: Plan, cap: float) -> float:
     """Return what is left of a job part's equal share of the cap, which needs no word from the other parts."""
     run = plan.prompts.run
     part = _part_of(plan)
-    used = _spent_by(part, plan).dollars(run.model.price) + (lost_usage(run, [run.model], run.config.part).dollars or 0)
-    return cap / part.count - used
+    billed = _bills(plan.prompts, plan.shards, part.count)[part.index].dollars(run.model.price)
+    return cap / part.count - billed - (lost_usage(run, [run.model], run.config.part).dollars or 0)
+
+
+def missing_by_part(plan: Plan, part_count: int) -> dict[int, int]:
+    """Count the prompts that each job part has to ask. One that has none is left out."""
+    owner = _owners(plan.shards, part_count)
+    counts = Counter(owner(job.shard, index) for job in plan.jobs for index in job.missing_indices())
+    return dict(sorted(counts.items()))
+
+
+def spent_by_part(run: Run, part_count: int) -> dict[str, float]:
+    """Return the dollars that each job part, by its `I/N`, has spent or may have lost in all its attempts."""
+    bills = _bills(Prompts(run), shards_of(run.manifest), part_count)
+    records = attempts.loss_records(run.store, run.id)
+    spent = {}
+    for index in range(1, part_count + 1):
+        part = f"{index}/{part_count}"
+        lost = lost_usage(run, [run.model], part, records)
+        spent[part] = bills[index].dollars(run.model.price) + (lost.dollars or 0)
+    return spent
 
 
 def end_part(share: Plan, control: Control, unscored: RunResult) -> RunResult:
@@ -99,11 +118,12 @@ def missing_answers(plan: Plan, unscored: RunResult) -> RunResult:
     by_subset: dict[tuple[str, str], list[Job]] = defaultdict(list)
     for job in sorted(plan.jobs, key=lambda job: job.shard.number):
         by_subset[job.shard.benchmark, job.shard.subset].append(job)
+    owner = _owners(plan.shards, part_count or 1)
     missing = []
     for (benchmark, subset), jobs in by_subset.items():
         rows = [(job.shard, index) for job in jobs for index in job.missing_indices()]
         positions = sorted({shard.position(index) for shard, index in rows})
-        owners = sorted({_owner(plan, shard, index, part_count) for shard, index in rows if part_count})
+        owners = sorted({owner(shard, index) for shard, index in rows if part_count})
         missing.append(
             MissingRows(
                 benchmark=benchmark, subset=subset, rows=len(positions), ranges=_ranges(positions), parts=owners
@@ -124,25 +144,32 @@ def _part_of(plan: Plan) -> Part:
     return plan.prompts.run.config.share or Part(1, 1)
 
 
-def _owner(plan: Plan, shard: Shard, index: int, part_count: int) -> int:
-    """Return the part that asks a row. It depends on the manifest alone, so the shares are disjoint at any time."""
-    last = plan.shards[-1]
-    block = max(1, min(_LARGEST_BLOCK, (last.run_row + len(last.rows)) // (part_count * _BLOCKS_A_PART)))
-    return (shard.run_row + index) // block % part_count + 1
+def _owners(shards: list[Shard], part_count: int) -> Callable[[Shard, int], int]:
+    """Return a function that names the part which asks a row.
+
+    It depends on the manifest alone, so the shares are disjoint at any time.
+    """
+    rows = shards[-1].run_row + len(shards[-1].rows) if shards else 0
+    block = max(1, min(_LARGEST_BLOCK, rows // (part_count * _BLOCKS_A_PART)))
+    return lambda shard, index: (shard.run_row + index) // block % part_count + 1
 
 
-def _spent_by(part: Part, plan: Plan) -> Bill:
-    """Add up the run's answers to this part's rows. A prompt that several rows have belongs to the first of them."""
-    bill = Bill()
-    for partition, shards in plan.prompts.by_partition(plan.shards).items():
-        charges = plan.prompts.index(partition).charges()
-        if charges:
-            owners: dict[str, int] = {}
-            for shard in shards:
-                for prompt in plan.prompts.load(shard):
-                    owners.setdefault(prompt.key, _owner(plan, shard, prompt.index, part.count))
-            bill.add(charge for charge in charges if owners.get(charge.key) == part.index)
-    return bill
+def _bills(prompts: Prompts, shards: list[Shard], part_count: int) -> dict[int, Bill]:
+    """Add up the run's answers to each part's rows. A prompt that several rows have belongs to the first of them."""
+    owner = _owners(shards, part_count)
+    bills: dict[int, Bill] = defaultdict(Bill)
+    for partition, of_partition in prompts.by_partition(shards).items():
+        charges = prompts.index(partition).charges()
+        if not charges:
+            continue
+        owners: dict[str, int] = {}
+        for shard in of_partition:
+            for prompt in prompts.load(shard):
+                owners.setdefault(prompt.key, owner(shard, prompt.index))
+        for charge in charges:
+            if charge.key in owners:
+                bills[owners[charge.key]].add([charge])
+    return bills
 
 
 def _ranges(positions: list[int]) -> list[tuple[int, int]]:
