@@ -58,6 +58,11 @@ class Budget:
         return any(level.cap is not None for level in self._levels)
 
     @property
+    def is_spent_above(self) -> bool:
+        """Whether a cap that it shares with other runs has stopped a run, and its own has not."""
+        return not self.is_spent and any(level.is_spent for level in self._levels)
+
+    @property
     def left(self) -> float:
         return self.tightest._left
 

@@ -10,17 +10,19 @@ from contextlib import ExitStack
 
 from prefect import flow, get_run_logger
 from prefect.exceptions import CancelledRun, FailedRun, Pause
+from prefect.runtime import deployment, flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from rolleval.advice import is_for_a_form
+from rolleval.advice import is_for_a_form, reason_of
 from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.dispatch import ask_on_pool
-from rolleval.flows.endings import Ending, IncompleteRunError, ending_of, record_outcome, run_flow
+from rolleval.flows.endings import Ending, IncompleteRunError, end_as_paused, ending_of, record_outcome, run_flow
 from rolleval.flows.prefect_api import has_ui
 from rolleval.flows.prefect_internals import untagged_tasks
 from rolleval.flows.ui import RunPage, page_link, watch_for_cancellation
 from rolleval.pipeline.attempt import OPEN_UNITS, Attempt, as_current, current_attempt
 from rolleval.pipeline.selection import Selection
+from rolleval.pipeline.side_by_side import has_stopped_at_a_shared_cap
 from rolleval.pipeline.unit import Unit
 from rolleval.results import RunResult
 from rolleval.service.leaderboard import note_result
@@ -72,7 +74,11 @@ def map_units(units: list[Unit]) -> None:
 def evaluate(store: str, run_id: str, model: str) -> Ending[RunResult]:
     """The parameters only name the run, since anyone can read them in Prefect's UI."""
     attempt = current_attempt(run_id)
-    return record_outcome(lambda: run_on_its_page(attempt), lambda result: ending_for(result, attempt))
+    ending = record_outcome(lambda: run_on_its_page(attempt), lambda result: ending_for(result, attempt))
+    # A worker goes on with a roll's child when that is resumed.
+    if attempt.control.stop.is_paused and flow_run.parent_flow_run_id and deployment.id:
+        end_as_paused()
+    return ending
 
 
 def run_as_flow(attempt: Attempt, on_result: Callable[[], None] = lambda: None) -> None:
@@ -118,5 +124,9 @@ def run_on_its_page(attempt: Attempt) -> RunResult:
 
 
 def ending_for(result: RunResult, attempt: Attempt) -> Ending[RunResult]:
-    failure = None if (result.part or result).complete else IncompleteRunError(result)
+    failure: RollevalError | None = None
+    if has_stopped_at_a_shared_cap(attempt):
+        failure = RollevalError(f"{reason_of(result).text} Other runs share that cap. What is answered is saved.")
+    elif not (result.part or result).complete:
+        failure = IncompleteRunError(result)
     return ending_of(result, attempt.control.stop, failure)

@@ -28,6 +28,7 @@ from rolleval.flows import roll as rolling
 from rolleval.flows.endings import IncompleteRunError, end_as_paused, restore_lost_pause
 from rolleval.flows.prefect_api import TAG
 from rolleval.flows.prefect_internals import is_generated_name, leave_out_closing_traceback
+from rolleval.flows.roll_children import is_a_rolls_model, retry_model
 from rolleval.flows.ui import (
     copy_log_to_prefect,
     end_abandoned_tasks,
@@ -176,6 +177,8 @@ def _note_crashes(watch: Watch, states: list[State[Any]]) -> None:
 
 
 def _evaluate(watch: Watch, form: forms.EvaluateForm, runner: Runner) -> Any:
+    if is_a_rolls_model():
+        return retry_model(watch, runner)
     model = forms.model_for(form, watch)
     config = _with_typed_labels(config_with_keys(model))
     # The run is claimed under the flow run's id, so that Prefect's Retry button resumes the same run.

@@ -1,28 +1,30 @@
-"""The `roll` flow: build finished months, look at the sources, evaluate each model, and update the leaderboard."""
+"""The `roll` flow: build finished months, look at the sources, evaluate the models, and update the leaderboard."""
 
 import logging
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from itertools import groupby
 
 from prefect import flow, get_run_logger
 from prefect.exceptions import Pause
 
 from rolleval.advice import StoppedError, failure_in_a_roll, reason_of
+from rolleval.budget import Portion
 from rolleval.control import Stop
 from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.endings import Ending, ending_of, record_outcome, run_flow
-from rolleval.flows.evaluate import run_as_flow
 from rolleval.flows.prefect_api import has_ui
+from rolleval.flows.roll_children import attempt_at, evaluate_as_child, keeping_rest_of_cap
 from rolleval.flows.snapshot import build_as_flow
 from rolleval.flows.ui import page_link, show_card, viewer_address, watch_for_cancellation
-from rolleval.models.local.server import keeping_servers
-from rolleval.pipeline.prepare import check_models, join_run, record_run
+from rolleval.pipeline.attempt import Attempt
+from rolleval.pipeline.prepare import join_run
+from rolleval.pipeline.side_by_side import Entry, evaluate_side_by_side, has_stopped_at_a_shared_cap
 from rolleval.report.rankings import leaderboard_blocks, roll_blocks
 from rolleval.report.tables import Heading
 from rolleval.report.viewer.routes import leaderboard_link
-from rolleval.results import Notice, RollResult
+from rolleval.results import Notice, RollResult, RunResult
 from rolleval.service.leaderboard import begin_roll, end_roll
 from rolleval.service.roll import Roll
 from rolleval.service.roll_plan import ModelJob, Month, claim_run
@@ -85,9 +87,7 @@ def run_roll(roll: Roll) -> RollResult:
             for month in roll.months:
                 _build_month(roll, month)
             pin_rows()
-            due = (job for job in roll.plan.jobs if job.was_due)
-            for pattern, jobs in groupby(due, lambda job: job.model.pattern):
-                _run_jobs(roll, list(jobs), is_series=bool(pattern))
+            _evaluate_models(roll)
             notifications = publish(link)
     except Pause:
         # In a paused flow run Prefect refuses every task.
@@ -130,39 +130,49 @@ def _build_month(roll: Roll, month: Month) -> None:
             roll.snapshot_failures.append(f"snapshot {month.build.release}: {error}")
 
 
-def _run_jobs(roll: Roll, jobs: list[ModelJob], *, is_series: bool) -> None:
-    config = jobs[0].model.config
-    keeps_server = is_series and not config.ray
-    with ExitStack() as stack:
-        if keeps_server:
-            stack.enter_context(roll.runner.holding_gpus(open_store(config.store)))
-            stack.enter_context(keeping_servers(between_runs=len(jobs) > 1))
-        for job in jobs:
-            if not roll.stop.is_set:
-                _run_job(roll, job, has_gpus=keeps_server)
+def _evaluate_models(roll: Roll) -> None:
+    entries = []
+    for job in roll.plan.jobs:
+        if job.was_due and job.manifest:
+            with _noting_failure(roll, job):
+                run = join_run(open_store(job.model.config.store), job.manifest, job.model.config)
+                evaluate = partial(_evaluate_model, roll, job)
+                entries.append(Entry(run, evaluate, series=job.model.pattern, is_elsewhere=bool(job.model.pool)))
+    if entries:
+        with keeping_rest_of_cap(roll.runner, roll.watch):
+            evaluate_side_by_side(roll.runner, entries)
 
 
-def _run_job(roll: Roll, job: ModelJob, *, has_gpus: bool) -> None:
+def _evaluate_model(roll: Roll, job: ModelJob, portion: Portion | None, takes_gpus: bool) -> Attempt | None:
     assert job.manifest
-    runner = roll.runner
-    try:
-        config = config_with_keys(job.model)
-        store = open_store(job.model.config.store)
-        job.manifest = claim_run(store, job.manifest)
-        run = join_run(store, job.manifest, config)
-        is_free = all(model.is_local and not model.price for model in run.models)
-        check_models(run, run.models, is_capped=runner.budget.is_capped and not is_free)
-        record_run(run)
-        log.info("%s: run %s.", job.model.name, run.id)
-        # A cheaper model may still fit into what a costlier one has left.
-        runner.budget.is_spent = False
-        with runner.attempt(run) as attempt, runner.in_turn(attempt, run.models, takes_gpus=not has_gpus):
-            run_as_flow(attempt)
-        job.result = attempt.outcome
-        if runner.budget.is_spent:
+    with _noting_failure(roll, job):
+        job.manifest = claim_run(open_store(job.model.config.store), job.manifest)
+        with attempt_at(roll.runner, roll.watch, job.model, job.manifest, portion, takes_gpus=takes_gpus) as attempt:
+            log.info("%s: run %s.", job.model.name, attempt.run.id)
+            evaluate_as_child(roll.runner, attempt, roll.watch, job.model)
+        job.result = _with_earlier_attempt(attempt.outcome, job.result if job.failure else None)
+        job.failure = None
+        if has_stopped_at_a_shared_cap(attempt):
             job.failure = f"The roll has reached its cap of {dollars(roll.max_cost)}. The next roll goes on from here."
         elif not job.result.complete and not roll.stop.is_set:
             job.failure = failure_in_a_roll(reason_of(job.result))
+        return attempt
+    return None
+
+
+def _with_earlier_attempt(result: RunResult, earlier: RunResult | None) -> RunResult:
+    """Count what an earlier attempt of this roll has asked as asked, although the later one has reused it."""
+    if not earlier:
+        return result
+    return result.model_copy(update={"asked": earlier.asked + result.asked, "reused": earlier.reused})
+
+
+@contextmanager
+def _noting_failure(roll: Roll, job: ModelJob) -> Iterator[None]:
+    try:
+        yield
+    except Pause:
+        roll.stop.pause()
     except StoppedError as error:
         job.failure = failure_in_a_roll(error.reason)
     except RollevalError as error:

@@ -29,6 +29,8 @@ _SCORING_AT_ONCE = 2
 # A unit keeps its prompts until it is scored, so an endpoint that outruns the scoring must be held back.
 _MOST_AWAITING_SCORES = 3
 _TICK_SECONDS = 0.01
+# Runs that go on side by side share the helpers.
+_RUNS_IN_A_HELPER = 8
 
 
 class Asker(Protocol):
@@ -227,7 +229,7 @@ def _score_in_a_helper(
     return score_shards(Prompts(run), judge, answers, unit.shards, unit.shared_keys, unit.scoring_id)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=_RUNS_IN_A_HELPER)
 def _view_of_a_helper(pickled_run: bytes, wave: str) -> tuple[Run, StoredAnswers, StoredAnswers]:
     """Keep a run and its indexes for the units of a wave. Damage is left to the first process."""
     run: Run = pickle.loads(pickled_run)

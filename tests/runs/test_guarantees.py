@@ -3,10 +3,12 @@
 Each way asks one paid endpoint: as the model or, where it asks no model or a free one, as the judge.
 """
 
+import asyncio
 import re
 import shlex
 import signal
 import time
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 
@@ -240,6 +242,24 @@ def cap(scene, start):
     scene.assert_nothing_paid_is_lost(start)
 
 
+def fair_cap(scene, start):
+    """Both models get about half of the cap, although one of them is much the quicker."""
+    serve = scene.paid.behaviour
+
+    async def serve_one_slowly(call):
+        if call.body["model"] == "b":
+            await asyncio.sleep(0.2)
+        return await serve(call)
+
+    scene.paid.behaviour = serve_one_slowly
+    scene.cap = LOW_CAP
+    child = start()
+    child.wait()
+    dollars = Counter(model for model, _ in scene.paid.billed.elements())
+    assert dollars.total() <= LOW_CAP
+    assert min(dollars["a"], dollars["b"]) >= LOW_CAP // 2 - 1, child.output
+
+
 def two_at_once(scene, start):
     first = scene.start_and_hold(start)
     second = start()
@@ -272,11 +292,12 @@ def warnings(scene, start):
 
 
 WAYS_IN = [run, resume, retry, rescore, merge, import_, roll, pick, pattern, form, key_audit, python]
-GUARANTEES = [ctrl_c, stop, kill_9, cap, two_at_once, faulty_endpoint, warnings]
+GUARANTEES = [ctrl_c, stop, kill_9, cap, fair_cap, two_at_once, faulty_endpoint, warnings]
 DOES_NOT_APPLY = {
     (key_audit, stop): "`stop` takes a run, and an audit records none",
     (key_audit, cap): "`audit` has no --max-cost: it asks a local model or a vLLM, and at most 256 rows a release",
     (key_audit, warnings): "warnings are about scores, and an audit has none",
+    **{(way, fair_cap): "it pays for one model" for way in WAYS_IN if way not in (roll, pick)},
 }
 
 

@@ -10,11 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from rolleval.flows.prefect_internals import FLOW_RUN_ARGUMENTS, FLOW_RUN_ID_VARIABLE
 from rolleval.models.fingerprints import PROBES
 from testkit.endpoint import completion, error
 from testkit.hubs import HuggingFaceStandIn
+from testkit.paid import PRICE, REPLY_TOKENS, PaidStandIn
 from testkit.rows import generate, write_rows
-from tests.support import FULL, files_in, finish, parquet, prefect_records, start, wait_until, write_jsonl
+from tests.support import FULL, files_in, finish, parquet, prefect_call, prefect_records, start, wait_until, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -296,3 +298,37 @@ def test_other_weights_are_found_with_a_key_from_a_secret_block(roll, watch, end
     endpoint.probe_behaviour = behind_the_key("second")
     (failure,) = roll(path, status=1)["failures"]
     assert "no longer the model" in failure
+
+
+def test_one_model_is_cancelled_alone_and_its_retry_spends_what_the_roll_has_left(cli, watch, prefect):
+    def children():
+        runs = prefect_records(prefect, "flow_runs", deployments={"name": {"any_": ["pair-evaluate"]}})
+        return {run["parameters"]["model"]: run for run in runs}
+
+    def set_state(flow_run, kind):
+        body = {"state": {"type": kind}, "force": True}
+        prefect_call("POST", f"{prefect}/flow_runs/{flow_run['id']}/set_state", body).raise_for_status()
+
+    with PaidStandIn() as paid:
+        price = {"api_url": paid.url, "price": PRICE, "max_tokens": REPLY_TOKENS}
+        models = [{"model": "a", "concurrency": 1, **price}, {"model": "b", "concurrency": 2, "limit": 2, **price}]
+        path = watch(*models, name="pair", roll_max_cost=20)
+        assert cli("deploy", path).returncode == 0
+        paid.holds_after = 0
+        rolling = start("roll", path)
+        wait_until(lambda: paid.held == 3)
+        set_state(children()["a"], "CANCELLING")
+        time.sleep(4)
+        paid.release()
+        assert finish(rolling).returncode == 1
+        assert children()["a"]["state_type"] == "CANCELLED"
+        assert children()["b"]["state_type"] == "COMPLETED"
+        assert paid.dollars == 1 + 6
+
+        # This is what a worker does after Retry.
+        set_state(children()["a"], "PENDING")
+        variables = {FLOW_RUN_ID_VARIABLE: children()["a"]["id"], "ROLLEVAL_WATCH": str(path)}
+        subprocess.run([sys.executable, *FLOW_RUN_ARGUMENTS], env=os.environ | variables, timeout=240, check=False)
+    assert "Stopped at the cap of $20" in children()["a"]["state"]["message"]
+    assert paid.dollars == 20
+    assert paid.paid_twice == 0

@@ -1,0 +1,200 @@
+"""Each model of a roll is a flow run of its own, which the roll's process carries out, and a worker may retry.
+
+Prefect's UI offers Cancel and Retry only for a flow run that has a deployment. So where the watch file is deployed,
+a child is created from its deployment `evaluate`, with labels that say which run it is.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from prefect import Task, get_client
+from prefect.client.schemas.objects import FlowRun
+from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
+from prefect.states import Pending
+
+from rolleval.budget import Portion
+from rolleval.errors import InputError
+from rolleval.flows.endings import run_flow
+from rolleval.flows.evaluate import ending_for, evaluate, run_as_flow, run_on_its_page
+from rolleval.flows.prefect_api import has_ui
+from rolleval.flows.prefect_internals import run_as_child
+from rolleval.flows.ui import flow_run_id
+from rolleval.pipeline.attempt import Attempt, as_current
+from rolleval.pipeline.prepare import check_models, join_run, record_run
+from rolleval.pipeline.runner import Runner, give_way
+from rolleval.results import Record
+from rolleval.runs.run import Run, open_run
+from rolleval.secrets import is_same_url
+from rolleval.service.roll_plan import with_checkpoints
+from rolleval.service.watch import Watch, WatchedModel
+from rolleval.store.files import open_store, unique_name
+from rolleval.store.leases import lease
+from rolleval.store.manifest import Manifest
+from rolleval.tasks.secrets import config_with_keys
+
+log = logging.getLogger(__name__)
+
+_CAP_LABEL = "rolleval.cap"
+"""The child of a roll with a cap has the id of the roll's flow run under this label."""
+_MODEL_LABEL = "rolleval.model"
+_RUN_LABEL = "rolleval.run"
+
+
+class RestOfCap(Record):
+    """What a roll has left of its cap, for the children that are retried."""
+
+    cap: float
+    left: float
+
+
+@contextmanager
+def attempt_at(
+    runner: Runner,
+    watch: Watch,
+    model: WatchedModel,
+    manifest: Manifest,
+    portion: Portion | None = None,
+    *,
+    takes_gpus: bool = True,
+) -> Iterator[Attempt]:
+    """Open an attempt at a listed model's run, once it is that model's turn."""
+    run = join_run(open_store(model.config.store), manifest, config_with_keys(model))
+    is_free = all(asked.is_local and not asked.price for asked in run.models)
+    # A pool's worker has the API keys, and checks them.
+    if not model.pool:
+        check_models(run, run.models, is_capped=runner.budget.is_capped and not is_free)
+    record_run(run)
+    takes_gpus = takes_gpus and not model.pool
+    with runner.attempt(run, portion=portion) as attempt, runner.in_turn(attempt, run.models, takes_gpus=takes_gpus):
+        attempt.send_to(watch.placement_of(model))
+        yield attempt
+
+
+def evaluate_as_child(runner: Runner, attempt: Attempt, watch: Watch, model: WatchedModel) -> None:
+    """Carry an attempt out as a child of the current flow run."""
+    run = attempt.run
+    child = None
+    if has_ui() and not attempt.control.stop.is_set:
+        child = _create_child(run, watch, model, is_capped=runner.budget.is_capped)
+    if not child:
+        run_as_flow(attempt)
+        return
+    parameters = {"store": run.store.uri, "run_id": run.id, "model": run.result.label}
+    with as_current(attempt):
+        run_flow(lambda **_: run_as_child(evaluate, child, parameters))
+
+
+def _create_child(run: Run, watch: Watch, model: WatchedModel, *, is_capped: bool) -> FlowRun | None:
+    """Create a flow run that no worker takes, since it is pending. Returns None if this model is not deployed."""
+    name = f"{run.result.label} {run.id}"
+    labels: dict[str, Any] = {_MODEL_LABEL: model.name, _RUN_LABEL: run.id}
+    if is_capped:
+        labels[_CAP_LABEL] = str(flow_run_id())
+    with suppress(ObjectNotFound), get_client(sync_client=True) as client:
+        deployment = client.read_deployment_by_name(f"evaluate/{watch.name}-evaluate")
+        # Prefect ties a child to its parent through a task run.
+        tie = client.create_task_run(Task(evaluate.fn, name="evaluate"), flow_run_id(), unique_name(), name=name)
+        try:
+            return client.create_flow_run_from_deployment(
+                deployment.id,
+                parameters={"model": model.pattern or model.name},
+                state=Pending(),
+                name=name,
+                tags=run.result.tags,
+                parent_task_run_id=tie.id,
+                labels=labels,
+            )
+        except PrefectHTTPStatusError:
+            # The deployment's form takes only the models that the file listed when it was deployed.
+            client.delete_task_run(tie.id)
+    return None
+
+
+@contextmanager
+def keeping_rest_of_cap(runner: Runner, watch: Watch) -> Iterator[None]:
+    """Spend the current roll's cap in this context, and leave the rest of it to the children that are retried."""
+    if not runner.budget.is_capped or not has_ui():
+        yield
+        return
+    roll_id = str(flow_run_id())
+    with _holding_cap(runner, watch, roll_id), _spending_cap(runner, watch, roll_id):
+        yield
+
+
+def is_a_rolls_model() -> bool:
+    """Tell whether the current flow run, which a worker has started, is the retry of a roll's child."""
+    return _RUN_LABEL in _labels()
+
+
+def retry_model(watch: Watch, runner: Runner) -> Any:
+    """Go on with the run of a roll's child. Under a cap, it waits for the roll, and spends what that has left."""
+    labels = _labels()
+    models, _ = with_checkpoints(watch.models, watch.fields.settle.total_seconds())
+    model = next((model for model in models if model.name == labels[_MODEL_LABEL]), None)
+    if not model:
+        raise InputError(f"the watch file no longer lists {labels[_MODEL_LABEL]}")
+    manifest = open_run(open_store(model.config.store), labels[_RUN_LABEL]).manifest
+    if not is_same_url(manifest.config["api_url"] or "", model.config.api_url or ""):
+        raise InputError(f"the watch file has another endpoint than run {manifest.run_id} had. Start a new roll.")
+    roll_id = labels.get(_CAP_LABEL)
+    with _under_rest_of_cap(runner, watch, roll_id), attempt_at(runner, watch, model, manifest) as attempt:
+        run_on_its_page(attempt)
+    runner.stop.is_paused |= attempt.control.stop.is_paused
+    return ending_for(attempt.outcome, attempt)
+
+
+def _labels() -> dict[str, str]:
+    with get_client(sync_client=True) as client:
+        return {name: str(value) for name, value in client.read_flow_run(flow_run_id()).labels.items()}
+
+
+@contextmanager
+def _under_rest_of_cap(runner: Runner, watch: Watch, roll_id: str | None) -> Iterator[None]:
+    if not roll_id:
+        yield
+        return
+    log.info("This run spends what its roll leaves of the cap, so it begins once that roll has ended.")
+    with _holding_cap(runner, watch, roll_id):
+        rest = open_store(watch.store).get_record(_path_of_rest(watch, roll_id), RestOfCap)
+        if not rest:
+            raise InputError("the store no longer says what the roll has left of its cap. Start a new roll.")
+        if runner.stop.is_set:
+            # A stop ends the wait without the lease, so the record is not this run's to write.
+            yield
+            return
+        runner.set_cap(rest.cap, spent=rest.cap - rest.left)
+        with _spending_cap(runner, watch, roll_id):
+            yield
+
+
+@contextmanager
+def _holding_cap(runner: Runner, watch: Watch, roll_id: str) -> Iterator[None]:
+    stop = runner.stop
+    with lease(
+        open_store(watch.store),
+        f"cap-{roll_id}",
+        waits=lambda _: True,
+        on_loss=partial(give_way, stop),
+        is_stopped=lambda: stop.is_set,
+    ):
+        yield
+
+
+@contextmanager
+def _spending_cap(runner: Runner, watch: Watch, roll_id: str) -> Iterator[None]:
+    store = open_store(watch.store)
+    path = _path_of_rest(watch, roll_id)
+    cap = runner.budget.cap or 0
+    # If this process dies, nobody knows what it has spent, so nothing counts as left.
+    store.put_record(path, RestOfCap(cap=cap, left=0))
+    try:
+        yield
+    finally:
+        store.put_record(path, RestOfCap(cap=cap, left=runner.budget.left))
+
+
+def _path_of_rest(watch: Watch, roll_id: str) -> str:
+    return f"leaderboards/{watch.name}/caps/{roll_id}.json"
