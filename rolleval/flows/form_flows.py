@@ -51,6 +51,7 @@ from rolleval.results import Notice
 from rolleval.runs.run import Run, open_run
 from rolleval.secrets import is_same_url
 from rolleval.service import forms
+from rolleval.service.leaderboard import enter_run
 from rolleval.service.roll import Roll
 from rolleval.service.roll_plan import rows_for
 from rolleval.service.watch import Watch, watch_of_worker
@@ -196,6 +197,7 @@ def _evaluate(watch: Watch, form: forms.EvaluateForm, runner: Runner) -> Any:
         draft = draft_run(config, will_ask=not model.pool, pinned=pinned, checkpoint=model.training_step)
         forms.check_size(draft, draft.models, is_confirmed=form.without_cap)
         run = join_run(store, runs.claim(store, claim, 0, draft.manifest), config)
+        enter_run(watch, model, run.manifest, pinned)
     record_run(run)
     return _run_attempt("evaluate", run, run.models, runner, watch.placement_of(model))
 
