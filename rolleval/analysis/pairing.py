@@ -6,6 +6,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -66,16 +67,67 @@ class Scores:
     groupings: list[dict[str, str]]
 
 
+@dataclass(frozen=True, eq=False)
+class SharedRows:
+    """The rows that two runs share, in the baseline's order. `before` and `after` index the two runs' scores.
+
+    It holds no score, so all runs that have the same rows in the same order can use the same one.
+    """
+
+    before: Numbers
+    after: Numbers
+    cluster: Numbers
+    """Each row's cluster in the baseline."""
+
+    def where(self, wanted: NDArray[np.bool_]) -> "SharedRows":
+        indices = np.flatnonzero(wanted)
+        return SharedRows(self.before[indices], self.after[indices], self.cluster[indices])
+
+    def by(self, dimension: str, baseline: Scores) -> Iterator[tuple[str, "SharedRows"]]:
+        values = sorted({groups[dimension] for groups in baseline.groupings if dimension in groups})
+        numbers = {value: number for number, value in enumerate(values)}
+        of_grouping = np.array([numbers.get(groups.get(dimension), -1) for groups in baseline.groupings])  # type: ignore[arg-type]
+        of_row = of_grouping[baseline.grouping[self.before]]
+        for number, value in enumerate(values):
+            is_member = of_row == number
+            if is_member.any():
+                yield value, self.where(is_member)
+
+    def cluster_sums(self, amounts: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Add up one amount for each row by cluster, in the order of `cluster_sizes`."""
+        return np.asarray(np.bincount(self._cluster_numbers, amounts), np.float64)
+
+    @cached_property
+    def cluster_sizes(self) -> Numbers:
+        return np.bincount(self._cluster_numbers)
+
+    @cached_property
+    def clusters_by_size(self) -> dict[int, Numbers]:
+        sizes = self.cluster_sizes
+        return {size: np.flatnonzero(sizes == size) for size in np.flatnonzero(np.bincount(sizes)).tolist()}
+
+    @cached_property
+    def _cluster_numbers(self) -> Numbers:
+        return np.unique(self.cluster, return_inverse=True)[1]
+
+
 @dataclass(frozen=True)
 class Pairs:
-    """The rows that two runs share, in the baseline's order. `before` and `after` index the two runs' scores."""
+    """Two runs' scores on the rows that they share."""
 
     baseline: Scores
     candidate: Scores
-    before: Numbers
-    after: Numbers
+    shared: SharedRows
     share_answers: bool
     """The runs rest on the same stored answers, in whole or in part."""
+
+    @property
+    def before(self) -> Numbers:
+        return self.shared.before
+
+    @property
+    def after(self) -> Numbers:
+        return self.shared.after
 
     @property
     def is_self_comparison(self) -> bool:
@@ -87,47 +139,35 @@ class Pairs:
         return self.candidate.score[self.after] - self.baseline.score[self.before]
 
     def where(self, is_wanted: NDArray[np.bool_]) -> "Pairs":
-        return replace(self, before=self.before[is_wanted], after=self.after[is_wanted])
-
-    def by(self, dimension: str) -> Iterator[tuple[str, "Pairs"]]:
-        values = sorted({groups[dimension] for groups in self.baseline.groupings if dimension in groups})
-        numbers = {value: number for number, value in enumerate(values)}
-        of_grouping = np.array([numbers.get(groups.get(dimension), -1) for groups in self.baseline.groupings])  # type: ignore[arg-type]
-        of_pair = of_grouping[self.baseline.grouping[self.before]]
-        for number, value in enumerate(values):
-            is_member = of_pair == number
-            if is_member.any():
-                yield value, self.where(is_member)
+        return replace(self, shared=self.shared.where(is_wanted))
 
     def difference(self) -> Difference:
-        gains = self.gains
-        clusters = self.baseline.cluster[self.before]
-        sizes = np.bincount(clusters)
-        sums = np.bincount(clusters, gains)[sizes > 0]
-        sizes = sizes[sizes > 0]
+        baseline = self.baseline.score[self.before]
+        candidate = self.candidate.score[self.after]
+        gains = candidate - baseline
+        sums = self.shared.cluster_sums(gains)
         metric = self.baseline.metric
         if is_continuous(metric):
-            value, margin, p = continuous_difference(sizes, sums.astype(float))
+            value, margin, p = continuous_difference(self.shared.cluster_sizes, sums)
             low, high = bounded_interval(metric, value, margin)
         else:
-            # A complex number holds a cluster's size and gain, so that one `unique` counts the clusters that are alike.
-            kinds, times = np.unique(sizes + 1j * sums, return_counts=True)
-            alike = [
-                Cluster(int(kind.real), kind.imag, n) for kind, n in zip(kinds.tolist(), times.tolist(), strict=True)
-            ]
+            alike = []
+            for size, clusters in self.shared.clusters_by_size.items():
+                kinds, times = np.unique(sums[clusters], return_counts=True)
+                alike += [Cluster(size, gain, n) for gain, n in zip(kinds.tolist(), times.tolist(), strict=True)]
             value, low, high = difference(alike)
             p = mcnemar(alike)
         if self.is_self_comparison:
             p = 1.0
         return Difference(
             rows=len(gains),
-            baseline=self.baseline.score[self.before].mean(),
-            candidate=self.candidate.score[self.after].mean(),
+            baseline=baseline.mean(),
+            candidate=candidate.mean(),
             value=value,
             low=low,
             high=high,
-            gained=int((better_sign(metric) * gains > 0).sum()),
-            lost=int((better_sign(metric) * gains < 0).sum()),
+            gained=np.count_nonzero(better_sign(metric) * gains > 0),
+            lost=np.count_nonzero(better_sign(metric) * gains < 0),
             p=p,
             p_holm=p,
             is_self_comparison=self.is_self_comparison,
@@ -192,21 +232,26 @@ def pairs_of(baseline: Mapping[str, Scores], candidate: Mapping[str, Scores]) ->
     """Pair two runs' rows, by benchmark. A benchmark with no row in both is left out."""
     pairs = {}
     for name in (name for name in baseline if name in candidate):
-        _, before, after = np.intersect1d(baseline[name].slot, candidate[name].slot, True, return_indices=True)
-        order = before.argsort()
-        if len(order):
-            share_answers = _share_answers(baseline[name], candidate[name], before, after)
-            pairs[name] = Pairs(baseline[name], candidate[name], before[order], after[order], share_answers)
+        shared = match_rows(baseline[name], candidate[name])
+        if len(shared.before):
+            share_answers = _share_answers(baseline[name], candidate[name], shared.before, shared.after)
+            pairs[name] = Pairs(baseline[name], candidate[name], shared, share_answers)
     return pairs
+
+
+def match_rows(baseline: Scores, candidate: Scores) -> SharedRows:
+    _, before, after = np.intersect1d(baseline.slot, candidate.slot, True, return_indices=True)
+    order = before.argsort()
+    return SharedRows(before[order], after[order], baseline.cluster[before[order]])
 
 
 def _share_answers(baseline: Scores, candidate: Scores, before: Numbers, after: Numbers) -> bool:
     is_same = pc.equal(baseline.rows["answer_id"].take(before), candidate.rows["answer_id"].take(after))
-    if pc.any(is_same).as_py():
-        return True
-    # A retry may have replaced every answer of a benchmark.
-    first = baseline.manifest
-    second = candidate.manifest
+    return bool(pc.any(is_same).as_py()) or is_retry_of_the_same(baseline.manifest, candidate.manifest)
+
+
+def is_retry_of_the_same(first: Manifest, second: Manifest) -> bool:
+    """Tell whether two runs began with the same answers, although a retry may have replaced every one."""
     return bool(first.retry or second.retry) and _source_of_answers(first) == _source_of_answers(second)
 
 
@@ -276,11 +321,17 @@ def differences_from(baseline: Run, paired: Mapping[tuple[int, str], Pairs]) -> 
     """
     overall = {}
     by_group = {}
+    # Runs that share the same rows with the baseline have their groups worked out once.
+    alike: dict[tuple[str, SharedRows], dict[int, Pairs]] = defaultdict(dict)
     for (number, name), pairs in paired.items():
         overall[Scope(number, name)] = pairs.difference()
+        alike[name, pairs.shared][number] = pairs
+    for (name, shared), of_runs in alike.items():
+        scores = next(iter(of_runs.values())).baseline
         for dimension in baseline.result.benchmarks[name].groups:
-            for value, group in pairs.by(dimension):
-                by_group[Scope(number, name, dimension, value)] = group.difference()
+            for value, group in shared.by(dimension, scores):
+                for number, pairs in of_runs.items():
+                    by_group[Scope(number, name, dimension, value)] = replace(pairs, shared=group).difference()
     return _corrected(overall) | _corrected(by_group)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import combinations, product
 
+from rolleval.analysis.all_pairs import ScoresOfRuns
 from rolleval.analysis.pairing import (
     Difference,
     Pairs,
@@ -21,7 +22,7 @@ from rolleval.analysis.pairing import (
     shared_rows,
 )
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.errors import DamagedFileError, MissingFileError, NotComparableError, RollevalError
+from rolleval.errors import NotComparableError, RollevalError
 from rolleval.results import (
     CONTINUOUS_METRICS,
     BenchmarkResult,
@@ -97,14 +98,10 @@ def standings_of(
     The baseline is the first run given or, with `against_leader`, the best.
     """
     tables: dict[tuple[str, ProtocolName, Method], Standings] = {}
-    scores: dict[int, dict[str, Scores]] = defaultdict(dict)
-    unreadable: dict[int, str] = {}
+    numbers = [number for number, run in enumerate(runs) if run.result.complete and number not in unranked]
+    scores = ScoresOfRuns({number: runs[number] for number in numbers})
     for number, run in enumerate(runs):
-        is_finished = run.result.complete and number not in unranked
-        try:
-            scores[number] = scores_of(run, "acc") if is_finished else {}
-        except (MissingFileError, DamagedFileError) as error:
-            unreadable[number] = str(error)
+        is_finished = number in numbers
         for name, figures in run.result.benchmarks.items():
             kind = (name, run.result.protocol, run.result.method)
             table = tables.setdefault(kind, Standings(*kind))
@@ -114,9 +111,9 @@ def standings_of(
             given_first = table.placings[0].number
             table.placings.sort(key=lambda placing: -placing.acc)
             table.baseline = table.placings[0].number if against_leader else given_first
-            _pair_up(table, runs, scores, unreadable)
+            _pair_up(table, scores)
     for baseline in {table.baseline for table in tables.values() if table.baseline is not None}:
-        paired = _paired_with(baseline, runs, scores)
+        paired = scores.paired_with(baseline)
         differences = differences_from(runs[baseline], paired)
         for table in tables.values():
             if table.baseline == baseline:
@@ -138,50 +135,28 @@ def _set_apart(first: Placing, second: Placing, reason: str) -> None:
     first.not_comparable[second.number] = second.not_comparable[first.number] = reason
 
 
-def _pair_up(
-    table: Standings, runs: Sequence[Run], scores: Mapping[int, dict[str, Scores]], unreadable: Mapping[int, str]
-) -> None:
-    name = table.benchmark
-    tested = []
-    for pair in combinations(table.placings, 2):
-        first, second = sorted(pair, key=lambda placing: placing.number != table.baseline)
-        problem = unreadable.get(first.number) or unreadable.get(second.number)
-        if problem:
-            _set_apart(first, second, problem)
-            continue
-        try:
-            pairs = shared_rows(
-                name, runs[first.number], runs[second.number], scores[first.number], scores[second.number]
-            )
-        except NotComparableError as error:
-            _set_apart(first, second, error.reason)
-        else:
-            first.has_rank = second.has_rank = True
-            tested.append((first, second, pairs.difference()))
-    corrected = holm([difference.p for _, _, difference in tested])
-    for (first, second, difference), p in zip(tested, corrected, strict=True):
+def _pair_up(table: Standings, scores: ScoresOfRuns) -> None:
+    placings = {placing.number: placing for placing in table.placings}
+    pairs = [(other, one) if other == table.baseline else (one, other) for one, other in combinations(placings, 2)]
+    tests, reasons = scores.test_pairs(table.benchmark, pairs)
+    for first, second in pairs:
+        if (first, second) in reasons:
+            _set_apart(placings[first], placings[second], reasons[first, second])
+    tested = [pair for pair in pairs if pair in tests]
+    for (first, second), p in zip(tested, holm([tests[pair].p for pair in tested]), strict=True):
+        placings[first].has_rank = True
+        placings[second].has_rank = True
         if p >= SIGNIFICANT:
-            first.tied.append(second.number)
-            second.tied.append(first.number)
+            placings[first].tied.append(second)
+            placings[second].tied.append(first)
+        elif tests[first, second].gain > 0:
+            placings[first].better.append(second)
         else:
-            winner, loser = (second, first) if difference.value > 0 else (first, second)
-            loser.better.append(winner.number)
+            placings[second].better.append(first)
     if len({placing.figures.scored for placing in table.placings}) > 1:
         table.warnings.append(
             "The runs have different rows. Each score is on its own, and each test on the shared ones."
         )
-
-
-def _paired_with(
-    baseline: int, runs: Sequence[Run], scores: Mapping[int, dict[str, Scores]]
-) -> dict[tuple[int, str], Pairs]:
-    """Pair each other run's rows with the baseline's, on every benchmark on which the two compare."""
-    paired = {}
-    for number, name in product(range(len(runs)), scores[baseline]):
-        if number != baseline:
-            with suppress(NotComparableError):
-                paired[number, name] = shared_rows(name, runs[baseline], runs[number], scores[baseline], scores[number])
-    return paired
 
 
 def _changes(

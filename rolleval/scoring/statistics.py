@@ -5,7 +5,7 @@ The distributions are scipy's. It is imported where it is used, since a run's fi
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from math import comb, erfc, fsum, hypot, inf, sqrt
+from math import comb, erfc, fsum, hypot, inf, prod, sqrt
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -269,6 +269,10 @@ def _permutation_p(total: float, times_by_size: Counter[float]) -> float | None:
     """
     from scipy.special import gammaln
 
+    counts = [times + 1 for _, times in sorted(times_by_size.items())]
+    # The sums of the smallest size all differ, so the second step's work is known before the first is done.
+    if prod(counts[:2]) > _MOST_EXACT_SUMS:
+        return None
     sums = np.zeros(1)
     chances = np.ones(1)
     for size, times in sorted(times_by_size.items()):
