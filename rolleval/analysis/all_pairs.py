@@ -93,7 +93,7 @@ class ScoresOfRuns:
 
     def test_pairs(self, name: str, pairs: Iterable[Pair]) -> tuple[dict[Pair, PairTest], dict[Pair, str]]:
         """Test pairs on one benchmark. Returns the tests, and the reasons why the other pairs do not compare."""
-        tests = {}
+        tests: dict[Pair, PairTest] = {}
         reasons = {}
         by_layouts: dict[tuple[_Layout, _Layout], list[Pair]] = defaultdict(list)
         for first, second in pairs:

@@ -22,7 +22,7 @@ from rolleval.store.answers import Answer, EpochRecord
 from rolleval.store.attempts import LossRecord
 from rolleval.store.checks import CheckRecord, Fingerprint, KeyCheck, OutageNote
 from rolleval.store.files import Store
-from rolleval.store.leaderboards import Leaderboard
+from rolleval.store.leaderboards import Leaderboard, LeaderboardLink
 from rolleval.store.manifest import Manifest, PinnedSubset, ScoringConfig
 from rolleval.store.run_tables import read_retried, retried_path
 from rolleval.store.runs import PRUNED_FILE
@@ -45,6 +45,7 @@ _RECORDS: dict[str, type[Record]] = {
     r"batches/.+\.(created|collected)\.json": batches.Receipt,
     r"audits/.+\.json": KeyCheck,
     r"leaderboards/[^/]+/leaderboard\.json": Leaderboard,
+    r"listed/.+": LeaderboardLink,
 }
 
 

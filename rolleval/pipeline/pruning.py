@@ -37,7 +37,7 @@ _UNFINISHED = "samples of interrupted attempts"
 _ROWS = "unused rows"
 _KINDS = {
     r"runs/[^/]+/scores/[^/]+/.+\.parquet": "samples",
-    r"runs/.+\.html|leaderboards/.+": "reports",
+    r"runs/.+\.html|leaderboards/.+|listed/.+": "reports",
     r"runs/.+|claims/.+": "manifests and metrics",
     r"datasets/.+": "pinned rows",
     r"snapshots/.+": "snapshots",

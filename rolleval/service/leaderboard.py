@@ -66,7 +66,7 @@ def enter_run(watch: Watch, model: WatchedModel, manifest: Manifest, pinned: lis
     if config.model_dump(include=choice_of_rows) != model.config.model_dump(include=choice_of_rows):
         return
     with _stopping_nothing():
-        draft = draft_run(config, pinned=pinned, checkpoint=model.training_step)
+        draft = draft_run(config, will_ask=not model.pool, pinned=pinned, checkpoint=model.training_step)
         if run_digest(draft.manifest) == run_digest(manifest):
             _enter(watch, [ModelJob(replace(model, config=config), manifest, was_due=True)])
 

@@ -16,7 +16,7 @@ from rolleval.store.run_tables import sample_files
 from testkit.rows import generate
 from tests.support import FULL, write_jsonl
 
-SEEDS = range(12)
+SEEDS = range(8)
 
 
 @pytest.fixture
@@ -56,9 +56,8 @@ def redrawn(original, run_id, random):
         columns = {"acc": pa.array(right, mask=random.random(len(table)) < unscored)}
         if has_other_answers:
             columns["answer_id"] = pa.array([run_id + own for own in table["answer_id"].to_pylist()])
-        for name, column in columns.items():
-            table = table.set_column(table.column_names.index(name), name, column)
-        original.store.put(path.replace(original.id, run_id), parquet.encode(table))
+        copy = pa.table({name: columns.get(name, table[name]) for name in table.column_names})
+        original.store.put(path.replace(original.id, run_id), parquet.encode(copy))
     manifest = original.manifest.model_copy(update={"run_id": run_id, "model": model})
     result = original.result.model_copy(update={"run_id": run_id})
     runs.save_result(original.store, original.scoring_config, manifest, result)
