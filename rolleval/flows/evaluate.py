@@ -97,7 +97,7 @@ def run_on_its_page(attempt: Attempt) -> RunResult:
         page.begin()
         link = page_link()
         if link and not is_for_a_form():
-            log.info("Follow it at %s", link)
+            log.info("Follow %s at %s", attempt.run.result.label if flow_run.parent_flow_run_id else "it", link)
     try:
         with ExitStack() as stack:
             stack.enter_context(as_current(attempt))

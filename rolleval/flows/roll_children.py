@@ -12,7 +12,7 @@ from typing import Any
 
 from prefect import Task, get_client
 from prefect.client.schemas.objects import FlowRun
-from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
+from prefect.exceptions import Abort, ObjectNotFound, PrefectHTTPStatusError
 from prefect.states import Pending
 
 from rolleval.budget import Portion
@@ -83,7 +83,8 @@ def evaluate_as_child(runner: Runner, attempt: Attempt, watch: Watch, model: Wat
         run_as_flow(attempt)
         return
     parameters = {"store": run.store.uri, "run_id": run.id, "model": run.result.label}
-    with as_current(attempt):
+    # Prefect aborts a flow run that is cancelled just as it begins or ends, which must not end its siblings.
+    with as_current(attempt), suppress(Abort):
         run_flow(lambda **_: run_as_child(evaluate, child, parameters))
 
 

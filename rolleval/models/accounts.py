@@ -5,17 +5,20 @@ An account is a host together with the credentials that are sent to it. Each loo
 
 import asyncio
 import threading
+import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Protocol
 from urllib.parse import urlsplit
 
 from rolleval.config import Limits
 from rolleval.models.model import Model
 from rolleval.models.pacing import Limiter
-from rolleval.models.rate_limits import AccountRates
+from rolleval.models.rate_limits import AccountRates, Pace
 from rolleval.store.manifest import digest_of
+
+_POLL_SECONDS = 0.01
 
 
 class Sender(Protocol):
@@ -29,7 +32,7 @@ class Slots:
     def __init__(self, concurrency: int | None) -> None:
         self.limiter = Limiter(concurrency)
         self.kept = 0
-        """The slots that throttled rows keep until their next try."""
+        """The slots of probes, and those that throttled rows keep until their next try."""
 
     @property
     def has_room(self) -> bool:
@@ -73,6 +76,36 @@ class Account:
 
     def line_for(self, limits: Limits) -> Line:
         return self._lines.setdefault((limits.concurrency, limits.rpm, limits.tpm), Line())
+
+    @asynccontextmanager
+    async def one_request(self, limits: Limits) -> AsyncIterator[None]:
+        """Wait for a turn under `--rpm` and `--concurrency`, for a request that goes through no loop, as a probe."""
+        slots = self.slots_for(limits)
+        line = self.line_for(limits)
+        pace = Pace("--rpm", limits.rpm, self.rates.rpm)
+        sender = _Poller()
+        try:
+            while True:
+                with self.lock:
+                    line.join(sender, asyncio.get_running_loop())
+                    if line.is_turn_of(sender) and slots.has_room and pace.opens_at <= time.monotonic():
+                        pace.on_send(time.monotonic(), 1)
+                        slots.kept += 1
+                        break
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            with self.lock:
+                line.leave(sender)
+        try:
+            yield
+        finally:
+            with self.lock:
+                slots.kept -= 1
+
+
+class _Poller:
+    def dispatch(self) -> None:
+        """It looks for its turn by itself."""
 
 
 _accounts: dict[str, Account] = {}

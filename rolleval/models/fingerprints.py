@@ -23,6 +23,7 @@ import aiohttp
 from rolleval.control import Control, Stop
 from rolleval.datasets.benchmark import Message
 from rolleval.models.access import Credentials, KeyCommandError
+from rolleval.models.accounts import Account, account_of
 from rolleval.models.client import ChatClient, certificates_for, proxy_for
 from rolleval.models.model import Model
 from rolleval.models.prices import Bill, CostCap, list_entry_of
@@ -249,7 +250,7 @@ class Prober:
         self._pauses: list[float] = []
         self._hide: Callable[[str], str] = str
         self._style = 0
-        self._next_request_at = 0.0
+        self._account = Account()
 
     def fingerprint(self, earlier: Fingerprint | None, dollars_left: float = math.inf) -> Fingerprint:
         """Ask each probe once, and spend the other requests on repeats, which show the endpoint's noise.
@@ -262,8 +263,9 @@ class Prober:
         self._dollars_left = dollars_left
         # A server that is loading other weights fails for a while, and is the very one to check.
         self._pauses = list(PAUSES_BEFORE_REUSE if earlier else _FIRST_PAUSES)
-        # The calling thread may have an event loop of its own, as a notebook's does.
-        on_a_thread(lambda: asyncio.run(self._until_stopped(self._fill(found, earlier)))).result()
+        with account_of(self._model) as self._account:
+            # The calling thread may have an event loop of its own, as a notebook's does.
+            on_a_thread(lambda: asyncio.run(self._until_stopped(self._fill(found, earlier)))).result()
         return found.model_copy(update={"style": self._style})
 
     @property
@@ -334,12 +336,10 @@ class Prober:
         return False
 
     async def _send(self, client: ChatClient, probe: str) -> _Answered | Fault:
-        await asyncio.sleep(self._next_request_at - time.monotonic())
-        if self._model.limits.rpm:
-            self._next_request_at = time.monotonic() + 60 / self._model.limits.rpm
-        self.requests += 1
         messages: list[Message] = [{"role": "user", "content": probe}]
-        outcome, _ = await client.post(self._model.request_body(messages, self._settings()), _answered)
+        async with self._account.one_request(self._model.limits):
+            self.requests += 1
+            outcome, _ = await client.post(self._model.request_body(messages, self._settings()), _answered)
         if isinstance(outcome, Completion):
             outcome = _Answered(outcome, None)
         billed = outcome.aborted if isinstance(outcome, Fault) else outcome.completion

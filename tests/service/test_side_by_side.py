@@ -67,6 +67,7 @@ def test_models_behind_different_apis_are_asked_at_once_each_within_its_own_limi
 def test_models_with_one_key_share_its_concurrency_and_take_turns(cli, watch, endpoint, keys, most_in_flight):
     traffic = Traffic(0.02)
     endpoint.behaviour = traffic
+    endpoint.probe_behaviour = traffic
     models = [{"model": name, "api_key": f"sk-number-{key}"} for name, key in zip("abc", keys, strict=True)]
     done = cli("roll", watch(*models, concurrency=2))
     assert done.returncode == 0, done.stderr
@@ -78,6 +79,7 @@ def test_models_with_one_key_share_its_concurrency_and_take_turns(cli, watch, en
 def test_models_share_an_accounts_rpm(cli, watch, endpoint):
     traffic = Traffic()
     endpoint.behaviour = traffic
+    endpoint.probe_behaviour = traffic
     done = cli("roll", watch("a", "b", "c", rpm=6000))
     assert done.returncode == 0, done.stderr
     seconds = traffic.arrivals[-1][0] - traffic.arrivals[0][0]
