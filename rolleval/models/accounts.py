@@ -6,9 +6,9 @@ An account is a host together with the credentials that are sent to it. Each loo
 import asyncio
 import threading
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from typing import Protocol
 from urllib.parse import urlsplit
 
@@ -108,24 +108,24 @@ class _Poller:
         """It looks for its turn by itself."""
 
 
-_accounts: dict[str, Account] = {}
-_users: Counter[str] = Counter()
-_lock = threading.Lock()
+_accounts: ContextVar[dict[str, Account] | None] = ContextVar("accounts", default=None)
 
 
 @contextmanager
-def account_of(model: Model) -> Iterator[Account]:
-    """Use the account behind a model. This process forgets what it has learnt of one when the last model is done."""
+def sharing_accounts() -> Iterator[None]:
+    """Let all models that are asked in this context, on whichever thread, share their accounts."""
+    token = _accounts.set({})
+    try:
+        yield
+    finally:
+        _accounts.reset(token)
+
+
+def account_of(model: Model) -> Account:
+    """Return the account behind a model. Outside `sharing_accounts`, or with a local server, it has one to itself."""
+    accounts = _accounts.get()
+    if accounts is None or model.is_local:
+        return Account()
     access = model.access()
     key = digest_of([urlsplit(access.url).netloc.lower(), access.api_key, access.key_command, sorted(access.secrets)])
-    with _lock:
-        account = _accounts.setdefault(key, Account())
-        _users[key] += 1
-    try:
-        yield account
-    finally:
-        with _lock:
-            _users[key] -= 1
-            if not _users[key]:
-                del _accounts[key]
-                del _users[key]
+    return accounts.setdefault(key, Account())

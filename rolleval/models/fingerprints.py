@@ -23,7 +23,7 @@ import aiohttp
 from rolleval.control import Control, Stop
 from rolleval.datasets.benchmark import Message
 from rolleval.models.access import Credentials, KeyCommandError
-from rolleval.models.accounts import Account, account_of
+from rolleval.models.accounts import account_of
 from rolleval.models.client import ChatClient, certificates_for, proxy_for
 from rolleval.models.model import Model
 from rolleval.models.prices import Bill, CostCap, list_entry_of
@@ -250,7 +250,7 @@ class Prober:
         self._pauses: list[float] = []
         self._hide: Callable[[str], str] = str
         self._style = 0
-        self._account = Account()
+        self._account = account_of(model)
 
     def fingerprint(self, earlier: Fingerprint | None, dollars_left: float = math.inf) -> Fingerprint:
         """Ask each probe once, and spend the other requests on repeats, which show the endpoint's noise.
@@ -263,9 +263,8 @@ class Prober:
         self._dollars_left = dollars_left
         # A server that is loading other weights fails for a while, and is the very one to check.
         self._pauses = list(PAUSES_BEFORE_REUSE if earlier else _FIRST_PAUSES)
-        with account_of(self._model) as self._account:
-            # The calling thread may have an event loop of its own, as a notebook's does.
-            on_a_thread(lambda: asyncio.run(self._until_stopped(self._fill(found, earlier)))).result()
+        # The calling thread may have an event loop of its own, as a notebook's does.
+        on_a_thread(lambda: asyncio.run(self._until_stopped(self._fill(found, earlier)))).result()
         return found.model_copy(update={"style": self._style})
 
     @property

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -92,9 +92,7 @@ class RequestLoop:
         self._progress = control.progress
         self._is_down = is_down
         self._client = client_for(model)
-        self._membership = ExitStack()
-        account = self._membership.enter_context(account_of(model))
-        self._dispatcher = Dispatcher(self._client, model, run_id, breaker, control, account)
+        self._dispatcher = Dispatcher(self._client, model, run_id, breaker, control, account_of(model))
         self.losses = self._dispatcher.losses
         self._saves: dict[object, float] = {}
         self._queues: list[ResultQueue] = []
@@ -160,8 +158,7 @@ class RequestLoop:
 
     def _run(self) -> None:
         try:
-            with self._membership:
-                uvloop.run(self._serve())
+            uvloop.run(self._serve())
         except BaseException as error:
             self._stop.request(f"The request loop failed: {error!r}")
             self._ending.set_exception(error)

@@ -22,6 +22,7 @@ from rolleval.advice import StoppedError, for_a_terminal, reason_of
 from rolleval.budget import Budget
 from rolleval.control import GRACE_SECONDS, Control, Progress, RateMeter, Stop, Wait, combine_progress
 from rolleval.errors import InputError, RollevalError, StoreError
+from rolleval.models.accounts import sharing_accounts
 from rolleval.models.model import Model
 from rolleval.pipeline.attempt import Attempt, Purpose
 from rolleval.pipeline.deleting import discard_if_unanswered
@@ -86,6 +87,7 @@ class Runner:
         with ExitStack() as stack:
             stack.enter_context(rare_garbage_collection())
             stack.enter_context(process_pool())
+            stack.enter_context(sharing_accounts())
             if catches_signals:
                 stack.enter_context(self._catching_signals())
             outcome = on_a_thread(work)
