@@ -14,11 +14,12 @@ import pyarrow.parquet as pq
 
 from rolleval.errors import DamagedFileError, MissingFileError, StoreError
 from rolleval.store.answers import Answer
-from rolleval.store.files import Store
+from rolleval.store.files import Store, is_remote
 from rolleval.text import excerpt
 
 # Below this size one request for the whole file is cheaper than several for its footer and columns.
 RANGED_READ_BYTES = 4 << 20
+_RANGED_DISK_READ_BYTES = 128 << 10
 
 _DISTINCT_COLUMNS = {"row_id", "row_hash", "inputs", "prompt", "key", "answer_id", "created_at", "seconds", "place"}
 
@@ -158,7 +159,7 @@ def encode(table: pa.Table) -> bytes:
 
 def read_file(store: Store, path: str, columns: Sequence[str] | None = None, size: int = 0) -> pa.Table:
     """Read a Parquet file. If its `size` is given and large, only the wanted columns are fetched."""
-    if columns and size > RANGED_READ_BYTES:
+    if columns and size > (RANGED_READ_BYTES if is_remote(store.uri) else _RANGED_DISK_READ_BYTES):
         # In a ranged read, damage and a lost connection look alike. Reading the file whole tells them apart.
         with suppress(StoreError), store.open(path) as file:
             return decode(file, columns, store.locate(path))
