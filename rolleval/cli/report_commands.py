@@ -82,15 +82,15 @@ def view(
         raise InputError("give a watch file or --store, not both")
     stores = read_watch(file).stores if file else [store or default_store()]
     opened = open_store(stores[0])
-    # A watch file's store comes into being with the first roll.
-    if not file and opened.get("format.json") is None:
-        raise InputError(f"there is no store at {opened.uri}. Is --store right?")
+    is_empty = opened.get("format.json") is None
     stated = os.environ.get(STATED_VARIABLE)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         server = viewer_server(Viewer(stores), host, port, Login(stated) if stated else None)
         address, login = stack.enter_context(server)
         say(output.results, f"{opened.uri} is at {address} until Ctrl-C.")
         print_login(address, login)
+        if is_empty:
+            say(output.notices, f"Nothing is stored at {opened.uri} yet. Runs are listed as they start.", "yellow")
         if opens and login.file:
             # Anyone can read a browser's command line, so it gets a private page that leads on to the link.
             page = login.file.with_name(f"{login.file.name}.html")

@@ -161,6 +161,23 @@ def test_a_large_run_embeds_every_kind_of_row_within_the_size(evaluate, endpoint
     assert 30_000 < len(page.for_script(page.embedded_rows(runs, drawn, 60_000))) <= 60_000
 
 
+@pytest.mark.parametrize(
+    ("label", "letters"),
+    [("{}) ", "ABCD"), ("({}) ", "abcd"), ("{}. ", "АБВГ"), ("**{}** ", "ABCD"), ("**Selection {}** ", "1234")],
+)
+def test_the_cut_shortens_a_passage_and_leaves_every_option(label, letters):
+    options = "\n".join(label.format(letter) + "words\n" * 900 for letter in letters)
+    sample = dict.fromkeys(excerpts.SHOWN) | {"prompt": f"{'passage ' * 2000}\n{options}"}
+    prompt = page.side_of(sample, page.MOST_CHARS)["prompt"]
+    assert prompt.endswith(options)
+    assert "10,001 characters left out" in prompt
+
+
+def test_a_prompt_whose_options_cannot_be_found_is_not_cut():
+    prompt = f"{'passage ' * 900} Is it yes or no? {'passage ' * 900}\nA. Smith"
+    assert page.side_of(dict.fromkeys(excerpts.SHOWN) | {"prompt": prompt}, page.MOST_CHARS)["prompt"] == prompt
+
+
 def test_own_sets_keep_their_names_and_long_names_stay_apart(evaluate, cli, store, tmp_path, visit):
     ids = []
     for size, groups in (("8B", {"task": "s", "release": "v1"}), ("70B", {"task": "s"})):
@@ -192,7 +209,7 @@ def test_an_incomplete_run_says_so_and_is_not_ranked(evaluate, endpoint, cli, st
     before = files_in(store)
     for arguments in (["report", "1999"], ["report", "--output", "/proc/none/x"], ["view", "--port", "-1"]):
         assert cli(*arguments, "--store", store).returncode == 2
-    assert (cli("view", "--store", "absent").returncode, files_in(store)) == (2, before)
+    assert files_in(store) == before
 
 
 def test_a_roll_keeps_the_leaderboards_report_current(cli, prefect, models, endpoint, rows, store, tmp_path):

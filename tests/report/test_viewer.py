@@ -1,5 +1,6 @@
 """The list of runs, a run's progress, and the state that the URL holds."""
 
+import json
 import shutil
 import signal
 from contextlib import suppress
@@ -16,7 +17,7 @@ from rolleval.report.viewer.pages import Viewer
 from rolleval.report.viewer.server import entry_link, viewer_server
 from testkit.endpoint import completion
 from testkit.firefox import firefox
-from testkit.rows import write_rows
+from testkit.rows import generate, write_rows
 from tests.report.conftest import found
 from tests.support import FULL, finish, missing_program, samples_of, start, toml, wait_until, write_jsonl
 
@@ -200,6 +201,9 @@ def test_capped_behind_and_deleted_models_stay_on_the_leaderboard(
         return cli("roll", "team.toml")
 
     roll({"model": "good"}, {"model": "twin"})
+    reader = visit(f"{viewer}report?leaderboard=team")
+    link = open_sample(reader, 18)
+    (replaced,) = cli("runs", "--model", "good", "--store", store, "--json").json()
     write_rows(rows, {"2026a_cs_p": 5})
     endpoint.behaviour = lambda _: None
     done = roll({"model": "good"}, {"model": "twin", "max_cost": 0}, {"model": "poor", "max_cost": 0})
@@ -211,11 +215,110 @@ def test_capped_behind_and_deleted_models_stay_on_the_leaderboard(
             ["good", "poor", "twin (behind)"],
             True,
         )
+    assert "run=good" in link
+    for handed_out in (link, link.replace("run=good", f"run={replaced['run_id']}")):
+        expect(follow(reader, handed_out)).to_contain_text("2024b_cs_s row 18 ✓ good")
     (good, _) = cli("runs", "--model", "good", "--store", store, "--json").json()
     assert cli("delete", good["run_id"], "--yes", "--store", store).returncode == 0
     assert "good: Its run cannot be read" in visit(f"{viewer}report?leaderboard=team").inner_text("#unfinished")
     asked = endpoint.requests
     assert (roll({"model": "good"}).returncode, endpoint.requests) == (0, asked)
+
+
+PHONE = {"width": 375, "height": 700}
+
+
+def open_sample(page, number):
+    """Open a sample of the list, and return the link to it."""
+    found(page)
+    page.locator("#rows summary").nth(number).click()
+    page.wait_for_url("**open=*")
+    return page.url
+
+
+def follow(page, link):
+    """Follow a link as from a mail, and return the heading of the sample that it brings on screen."""
+    page.goto("about:blank")
+    page.goto(link)
+    heading = page.locator("#rows details[open] summary")
+    expect(heading).to_be_in_viewport(ratio=1)
+    expect(page.locator("#rows details[open] pre").first).to_be_in_viewport()
+    return heading
+
+
+def test_a_link_brings_its_sample_on_screen_and_back_returns(evaluate, models, rows, viewer, visit):
+    first = evaluate(model="poor")
+    lines = [json.dumps(row) for row in generate("2024b_cs_s", 30)]
+    (rows / "2024b_cs_s.jsonl").write_text("\n".join(reversed(lines[1:])))
+    revised = evaluate(model="poor")
+    page = visit(viewer, viewport=PHONE)
+    served = [f"{viewer}report?run={result.run_id}" for result in (first, revised)]
+    files = [Path(result.report).as_uri() for result in (first, revised)]
+    for address, after_revision in (served, files):
+        page.goto(address)
+        cell = page.locator(".heat td a[href]").last
+        cell.scroll_into_view_if_needed()
+        position = page.evaluate("scrollY")
+        cell.click()
+        expect(page.locator("#filters")).to_be_in_viewport()
+        page.go_back()
+        wait_until(lambda: page.evaluate("scrollY") == position, 30)  # noqa: B023
+
+        link = open_sample(page, 18)
+        position = page.evaluate("scrollY")
+        page.goto("about:blank")
+        page.go_back()
+        wait_until(lambda: page.evaluate("scrollY") == position, 30)  # noqa: B023
+        expect(follow(page, link)).to_contain_text("2024b_cs_s row 18")
+        without_hash = link.rpartition("%2Fh")[0]
+        expect(follow(page, f"{without_hash}&page=2")).to_contain_text("2024b_cs_s row 18")
+        expect(follow(page, f"{link}&status=rejected")).to_contain_text("not on this page")
+        expect(follow(page, link.replace(address, after_revision))).to_contain_text("2024b_cs_s row 11")
+
+        page.goto(address)
+        page.goto(open_sample(page, 0).replace(address, after_revision))
+        expect(page.locator("#rows .alarm")).to_be_in_viewport()
+        expect(page.locator("#rows details[open]")).to_have_count(0)
+    page.goto(f"{served[0]}#details")
+    expect(page.locator("#details h2")).to_be_in_viewport()
+
+
+def test_from_an_empty_store_to_a_deleted_run_on_a_phone(evaluate, cli, store, visit):
+    process = start("view", "--store", store, "--port", 0, env={"PREFECT_SERVER_API_AUTH_STRING": ":".join(LOGIN)})
+    try:
+        address = process.stdout.readline().split()[3]
+        page = visit(address, viewport=PHONE, permissions=["clipboard-read"])
+        expect(page.locator("#live")).to_contain_text("A run appears here")
+        assert not store.exists()
+        deleted = evaluate(model="meta-llama/Meta-Llama-3.1-70B-Instruct", limit=2)
+        evaluate(model="kept", limit=2)
+        capped = evaluate(model="capped", price="1,1", max_cost=0.001)
+        expect(page.locator(".listed .state")).to_have_text(["stopped", "complete", "complete"])
+        for part in (".state", ".score b"):
+            shown = page.locator(f".listed {part}").last.bounding_box()
+            assert shown["x"] + shown["width"] <= PHONE["width"]
+
+        for box in page.locator(".listed:has(.complete) input").all():
+            box.check()
+        page.goto(f"{address}?search=kept")
+        assert cli("delete", deleted.run_id, "--yes", "--store", store).returncode == 0
+        page.get_by_role("button", name="Compare").click()
+        expect(page.locator("h1")).to_have_text("kept")
+
+        page.goto(f"{address}run?run={capped.run_id}")
+        page.get_by_role("button", name="Copy").click()
+        command = page.inner_text(".command")
+        assert command.startswith(f"rolleval resume {capped.run_id}")
+        assert page.evaluate("navigator.clipboard.readText()") == command
+        page.evaluate("document.querySelector('.state').innerText = '?'")
+        expect(page.locator(".state")).to_have_text("stopped")
+        assert page.evaluate("String(getSelection())") == command
+        assert cli("resume", capped.run_id, "--store", store, "--max-cost", 9).returncode == 0
+        expect(page.locator(".state")).to_have_text("complete")
+    finally:
+        process.send_signal(signal.SIGINT)
+        done = finish(process)
+    assert "Nothing is stored" in done.stderr
 
 
 def test_beyond_loopback_it_needs_a_stated_login(evaluate, store, cli):

@@ -2,8 +2,9 @@
 
 import base64
 import hashlib
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,11 @@ MOST_BYTES = 5_000_000
 
 _MOST_PAGE_BYTES = 7_500_000
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("theme.js", "samples.js", "browsing.js", "live.js")
-_TEXTS = ("prompt", "reasoning", "reply", "error", "judge_reply")
+_SCRIPTS = ("buttons.js", "samples.js", "browsing.js", "live.js")
+_REPLIES = ("reasoning", "reply", "error", "judge_reply")
+_SECOND_LABELS = {"A": "B", "a": "b", "А": "Б", "а": "б", "1": "2"}
+_FIRST_OPTION = re.compile(r"^([ (\[*-]{0,4}(?:\w{1,12} )?)([AaАа1])([).:\]*]+)", re.MULTILINE)
+"""The start of a line such as `A) `, `(a) ` or `**Selection 1**`, as the label and what stands on either side of it."""
 _FIGURES = (
     *("row_hash", "status", "acc", "exact_match", "answer", "target", "judge_status", "judge_score"),
     *("option_logprobs", "option_probabilities"),
@@ -55,7 +59,8 @@ def row_of(run: Run, sample: Sample) -> dict[str, Any]:
 
 
 def side_of(sample: Sample, most_chars: int | None = None) -> dict[str, Any]:
-    texts = {name: _clipped(sample[name], most_chars) for name in _TEXTS if sample[name] is not None}
+    texts = {name: _clipped(sample[name], most_chars) for name in _REPLIES if sample[name] is not None}
+    texts["prompt"] = _clipped_prompt(sample["prompt"], most_chars)
     return {name: sample[name] for name in _FIGURES if sample[name] is not None} | texts
 
 
@@ -89,8 +94,20 @@ def _those_that_fit(ids: list[SampleId], rows: dict[SampleId, dict[str, Any]], m
     return ids
 
 
+def _clipped_prompt(prompt: str, most: int | None) -> str:
+    """Shorten only what comes before a prompt's options. If they cannot be told from the rest, keep all of it."""
+    first = _FIRST_OPTION.search(prompt)
+    if not first:
+        return prompt
+    before, label, after = first.groups()
+    options = prompt[first.start() :]
+    if before + _SECOND_LABELS[label] + after not in options:
+        return prompt
+    return _clipped(prompt[: first.start()], most) + options
+
+
 def _clipped(text: str, most: int | None) -> str:
-    """Shorten a text by cutting out its middle, since a prompt ends in its options and a reply in its answer."""
+    """Shorten a text by cutting out its middle, since a passage ends in its question and a reply in its answer."""
     if most is None or len(text) <= most:
         return text
     return f"{text[: most // 2]}\n\n[… {len(text) - most:,} characters left out …]\n\n{text[-most // 2 :]}"
@@ -104,11 +121,15 @@ def report_page(
     title: str | None = None,
     samples_url: SamplesUrl | None = None,
     curves: Sequence[Curve] | None = None,
+    models: Mapping[str, Sequence[str]] | None = None,
 ) -> str:
     """Return the HTML report of one run, or of several side by side.
 
     A leaderboard passes `names`, its `unfinished` models, `title` and `curves`. With `samples_url` the page fetches
     samples from there, and embeds none.
+
+    A leaderboard also passes `models`, which has the ids of each model's present and earlier runs, in the order of
+    `runs`. Its links name models, since each roll replaces the runs.
     """
     for run in runs:
         require_scores(run.result)
@@ -135,7 +156,8 @@ def report_page(
     rows = embedded_rows(runs, excerpts, room) if excerpts else None
     problems = excerpts.problems if excerpts else [missing_samples(run.store, run.result) for run in runs]
     data = {
-        "ids": [run.id for run in runs],
+        "ids": list(models) if models else [run.id for run in runs],
+        "models": models,
         "labels": short_labels,
         "subsets": subsets,
         "groups": views.group_choices(runs),
@@ -159,6 +181,7 @@ def report_page(
 def leaderboard_page(store: Store, board: Leaderboard, samples_url: SamplesUrl | None = None) -> str:
     runs, lost = leaderboard_runs(store, board.ranked)
     behind = {entry.name for entry in board.entries if entry.is_behind}
+    run_ids = {entry.name: [own.run_id for own in (*entry.history, entry)] for entry in board.entries}
     return report_page(
         list(runs.values()),
         names=[f"{name} (behind)" if name in behind else name for name in runs],
@@ -166,6 +189,7 @@ def leaderboard_page(store: Store, board: Leaderboard, samples_url: SamplesUrl |
         title=f"Leaderboard {board.watch}",
         samples_url=samples_url,
         curves=board.curves,
+        models={name: run_ids[name] for name in runs},
     )
 
 

@@ -118,12 +118,20 @@ _SORT_KEYS: dict[Column, Callable[[RunLine], Any]] = {
 }
 
 
+class ListPage(NamedTuple):
+    rows: list[RunLine]
+    total: int
+    """The number of runs on all pages."""
+    comparable: set[str]
+    """The ids of the runs, on any page and under any search, that are not known to lack a report."""
+
+
 class RunList:
     def __init__(self) -> None:
         self._rows: dict[str, RunLine | None] = {}
 
-    def page(self, stores: Sequence[Store], query: ListQuery, *, is_update: bool) -> tuple[list[RunLine], int]:
-        """Return a page's rows, and the number of runs on all pages.
+    def page(self, stores: Sequence[Store], query: ListQuery, *, is_update: bool) -> ListPage:
+        """Return a page of the list.
 
         A page that updates itself asks every few seconds, and does not have each complete run read that often.
         """
@@ -153,7 +161,9 @@ class RunList:
             known = sorted((row for row in found if key(row) is not None), key=key, reverse=is_descending)
             ordered = [row.run_id for row in (*known, *(row for row in found if key(row) is None))]
         start = query.page * RUNS_A_PAGE
-        return current(ordered[start : start + RUNS_A_PAGE], has_aged), len(ordered)
+        rows = current(ordered[start : start + RUNS_A_PAGE], has_aged)
+        without_report = {run_id for run_id, row in self._rows.copy().items() if not row or not row.has_report}
+        return ListPage(rows, len(ordered), homes.keys() - without_report)
 
 
 def _row(run: ListedRun) -> RunLine:
@@ -203,7 +213,7 @@ class Viewer:
     def list_runs(self, request: web.Request) -> web.Response:
         given = {name: value for name, value in request.query.items() if value and name in ListQuery.model_fields}
         query = validated(ListQuery, given, in_file="the query")
-        rows, total = self._list.page(self._stores.all, query, is_update=_UPDATE_HEADER in request.headers)
+        page = self._list.page(self._stores.all, query, is_update=_UPDATE_HEADER in request.headers)
 
         def link(**changes: object) -> str:
             return "/?" + urlencode(query.model_copy(update={"page": 0, **changes}).model_dump(exclude_defaults=True))
@@ -213,11 +223,12 @@ class Viewer:
             title="Runs",
             stores=[store.uri for store in self._stores.all],
             boards=self._stores.leaderboard_names(),
-            rows=rows,
-            total=total,
+            rows=page.rows,
+            total=page.total,
+            gone=[run_id for run_id in request.query.getall("ticked", []) if run_id not in page.comparable],
             query=query,
             link=link,
-            has_more=total > (query.page + 1) * RUNS_A_PAGE,
+            has_more=page.total > (query.page + 1) * RUNS_A_PAGE,
         )
 
     def progress(self, request: web.Request) -> web.Response:

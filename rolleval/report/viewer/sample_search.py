@@ -3,6 +3,7 @@
 Texts stay in the store, and are read from there. `samples.js` applies the same rules to embedded samples.
 """
 
+import re
 import time
 import unicodedata
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ Mask = NDArray[np.bool_]
 
 _IDENTITY = ("benchmark", "subset", "place", "repeat", "rotation", "row_hash", "target")
 _SEARCHED = ("prompt", "reasoning", "reply", "error", "judge_reply")
+_SAMPLE_NAME = r"^([^/]+)/(.+)/([0-9]{1,9})/([0-9]{1,9})/([0-9]{1,9})(?:/h([0-9a-f]+))?$"
 _READERS = 4
 _REMEMBERED_SEARCHES = 8
 
@@ -59,6 +61,25 @@ class SampleIndex:
             wanted = [kind for kind in present if groups_of(self.run, name, texts[kind]).get(dimension) == value]
             is_member[of_benchmark] = np.isin(kinds, wanted)
         return is_member
+
+    def named(self, name: str) -> Indices:
+        """Find the sample that a link names, as BENCHMARK/SUBSET/PLACE/REPEAT/ROTATION/hHASH, or return no index.
+
+        The start of the row's hash decides, since a new revision may move the row. Its place chooses among rows that
+        are alike, and is all that a link without a hash has.
+        """
+        match = re.match(_SAMPLE_NAME, name)
+        if not match:
+            return np.array([], np.int64)
+        benchmark, subset, place, repeat, rotation, row_hash = match.groups()
+        wanted = {"benchmark": benchmark, "subset": subset, "repeat": int(repeat), "rotation": int(rotation)}
+        is_candidate = pc.starts_with(self.table["row_hash"], row_hash or "").to_numpy().copy()
+        for column, value in wanted.items():
+            is_candidate &= pc.equal(self.table[column], value).to_numpy()
+        is_in_place = is_candidate & (self.table["place"].to_numpy() == int(place))
+        if is_in_place.any() or not row_hash:
+            return np.flatnonzero(is_in_place)
+        return np.flatnonzero(is_candidate)[:1]
 
     def search_steps(self, indices: Indices) -> list[Indices]:
         """Divide the positions in ascending `indices` into stretches, each of which lies in a few files."""
@@ -113,6 +134,8 @@ class Query(Options):
     run: int = Field(default=0, ge=0)
     versus: int | None = Field(default=None, ge=0)
     """The run to compare with. Like `run`, it is an index into the report's runs."""
+    sample: str = ""
+    """The name of one sample, which is then returned whatever the filters say."""
     subset: str = "/"
     """The form is BENCHMARK/SUBSET, or BENCHMARK/ for all of a benchmark's subsets."""
     dimension: str = ""
@@ -128,6 +151,8 @@ class Query(Options):
 
 
 def page_of(query: Query, first: SampleIndex, second: SampleIndex | None) -> dict[str, Any]:
+    if query.sample:
+        return _page_of_one(query.sample, first, second)
     sides = [(first, _filtered(first, query))]
     if second:
         sides = list(zip((first, second), _differing(first, sides[0][1], second), strict=True))
@@ -138,6 +163,16 @@ def page_of(query: Query, first: SampleIndex, second: SampleIndex | None) -> dic
     shown = (side.samples(indices[query.offset : query.offset + query.count]) for side, indices in sides)
     rows = [{**row_of(first.run, own[0]), "sides": list(map(side_of, own))} for own in zip(*shown, strict=True)]
     return {"total": len(sides[0][1]), "rows": rows, "searched": searched}
+
+
+def _page_of_one(name: str, first: SampleIndex, second: SampleIndex | None) -> dict[str, Any]:
+    samples = first.samples(first.named(name))
+    if not samples:
+        return {"total": 0, "rows": [], "searched": 1.0}
+    if second:
+        samples += [own for own in second.samples(second.named(name)) if own["row_hash"] == samples[0]["row_hash"]]
+    row = {**row_of(first.run, samples[0]), "sides": list(map(side_of, samples))}
+    return {"total": 1, "rows": [row], "searched": 1.0}
 
 
 def _searched(query: Query, sides: list[tuple[SampleIndex, Indices]]) -> tuple[Mask, float]:

@@ -1,17 +1,24 @@
 // The URL's fragment alone says which samples are shown, so that a link, a reload and Back all show the same.
+// Each entry of the history also keeps where the reader was on the page.
 
 const PREFIX = "#samples?";
 const FILTERS = ["run", "versus", "subset", "group", "status", "outcome", "search"];
 const TYPING_MILLISECONDS = 200;
+const SCROLLING_MILLISECONDS = 150;
 
 function stateIn(fragment) {
   return new URLSearchParams(fragment.startsWith(PREFIX) ? fragment.slice(PREFIX.length) : "");
 }
 
+// On a leaderboard, any of a model's runs stands for that model.
+function idOf(data, given) {
+  return Object.entries(data.models ?? {}).find(([, runs]) => runs.includes(given))?.[0] ?? given;
+}
+
 function queryOf(data, state) {
   const numberOf = (name, usual) => {
-    const id = state.get(name);
-    if (id && !data.ids.includes(id)) throw new Error(`the link names run ${id}, which this report does not have`);
+    const id = idOf(data, state.get(name));
+    if (id && !data.ids.includes(id)) throw new Error(`the link names ${id}, which this report does not have`);
     return id ? data.ids.indexOf(id) : usual;
   };
   const texts = ["subset", "dimension", "value", "status", "outcome", "search"].map((name) => [name, state.get(name) ?? ""]);
@@ -35,7 +42,8 @@ function fillFilters(form, data) {
 
 function showFilters(form, data, state) {
   const group = state.has("dimension") ? JSON.stringify([state.get("dimension"), state.get("value") ?? ""]) : "";
-  const values = { ...Object.fromEntries(state), run: state.get("run") ?? data.ids[0], group };
+  const runs = { run: idOf(data, state.get("run")) ?? data.ids[0], versus: idOf(data, state.get("versus")) };
+  const values = { ...Object.fromEntries(state), ...runs, group };
   for (const name of FILTERS) {
     const [field, value] = [form.elements[name], values[name] ?? ""];
     if (field.value !== value) field.value = value;
@@ -44,7 +52,7 @@ function showFilters(form, data, state) {
 
 function stateOfFilters(form, data) {
   const { group, ...values } = Object.fromEntries(new FormData(form));
-  if (data.ids.length === 1) delete values.run;
+  if (data.ids.length === 1 && !data.models) delete values.run;
   if (group) [values.dimension, values.value] = JSON.parse(group);
   return new URLSearchParams(Object.entries(values).filter(([, value]) => value));
 }
@@ -59,31 +67,113 @@ async function unlinkEmptyLists(data) {
   }
 }
 
+// The browser would put the reader back before the samples are there, so the page does it. Returns the means.
+function keepPosition() {
+  const folds = [...document.querySelectorAll("main details")];
+  let scrolling, isHeld = false;
+  function save() {
+    clearTimeout(scrolling);
+    if (!isHeld) history.replaceState({ top: scrollY, folds: folds.map((fold) => fold.open) }, "");
+  }
+  history.scrollRestoration = "manual";
+  addEventListener("scroll", () => {
+    clearTimeout(scrolling);
+    scrolling = setTimeout(save, SCROLLING_MILLISECONDS);
+  });
+  for (const name of ["click", "input"]) addEventListener(name, save, { capture: true });
+  return {
+    // While a list is being loaded, the page is too short for its position to mean anything.
+    hold: () => (isHeld = true),
+    release() {
+      isHeld = false;
+      save();
+    },
+    restore(saved) {
+      folds.forEach((fold, number) => (fold.open = saved.folds[number] ?? fold.open));
+      scrollTo(0, saved.top);
+    },
+  };
+}
+
 function setUpSamples(data) {
   const [section, form, found, list, previous, next] = ["samples", "filters", "found", "rows", "previous", "next"].map((id) =>
     document.getElementById(id),
   );
   const inNavigation = document.querySelector("nav a[href='#samples']");
+  const position = keepPosition();
   let state, total = 0, latest = 0, typing, isTyping = false;
 
   function remember(method) {
     history[method](null, "", PREFIX + state);
     inNavigation.href = PREFIX + state;
+    position.release();
   }
 
-  function noteOpenSamples() {
-    const open = [...list.querySelectorAll("details[open]")].map((details) => details.dataset.sample);
-    if (list.ariaBusy === "true" || String(open) === String(state.getAll("open"))) return;
+  function openSamples() {
+    return [...list.querySelectorAll("details[open]")];
+  }
+
+  // The sample that was opened last comes last in the link, which leads to it.
+  function noteToggle({ target }) {
+    const before = state.getAll("open");
+    const others = before.filter((linked) => !isInPlace(target.dataset.sample, linked));
+    const wasOpen = others.length < before.length;
+    if (!target.isConnected || target.open === wasOpen) return;
     state.delete("open");
-    for (const sample of open) state.append("open", sample);
+    for (const linked of others) state.append("open", linked);
+    if (target.open) state.append("open", target.dataset.sample);
+    // The next roll may put another model first.
+    if (data.models && !state.has("run")) state.set("run", data.ids[0]);
     remember("replaceState");
   }
 
+  function labelsOf(query) {
+    return [query.run, query.versus].filter((number) => number !== "").map((number) => data.labels[number]);
+  }
+
+  // Open the linked samples that the page does not have in their old places. After a resume, a rescore or a roll, one
+  // may be on another page, or no longer pass the filters. It is then put above the list.
+  async function showMovedSamples(query, request) {
+    const names = [];
+    for (const linked of state.getAll("open")) {
+      if (openSamples().some((own) => isInPlace(own.dataset.sample, linked))) {
+        names.push(linked);
+        continue;
+      }
+      const [row] = (await find(data, { ...query, sample: linked })).rows;
+      if (request !== latest) return;
+      if (!row) {
+        const where = data.url ? "this run, whose rows may have changed." : "this file. The command “rolleval view” has all of a run's.";
+        list.prepend(element("p", "alarm", visible(`The linked sample, ${linked}, is not in ${where}`)));
+        names.push(linked);
+        continue;
+      }
+      const name = nameOf(row, row.sides[0]);
+      names.push(name);
+      const details = rowOf(row, data, labelsOf(query), query.search, [name]);
+      const listed = [...list.children].find((own) => own.dataset.sample === name);
+      if (listed) {
+        listed.replaceWith(details);
+      } else {
+        details.classList.add("linked");
+        details.firstChild.append(element("small", "why", "This is the linked sample. It is not on this page of the list below."));
+        list.prepend(details);
+      }
+    }
+    state.delete("open");
+    for (const name of names) state.append("open", name);
+  }
+
+  function scrollToLinked() {
+    const linked = state.getAll("open").at(-1);
+    const sample = linked && openSamples().find((own) => isInPlace(own.dataset.sample, linked));
+    (sample || list.querySelector(".alarm") || section).scrollIntoView();
+  }
+
   function showPage(page, query) {
-    const labels = [query.run, query.versus].filter((number) => number !== "").map((number) => data.labels[number]);
     // A search that is still under way only adds rows, and those that are being read must stay as they are.
-    for (const row of page.rows.slice(list.children.length)) {
-      list.append(rowOf(row, data, labels, query.search, state.getAll("open")));
+    for (const row of page.rows.slice(list.querySelectorAll("details:not(.linked)").length)) {
+      list.append(rowOf(row, data, labelsOf(query), query.search, state.getAll("open")));
     }
     total = page.total;
     const range = `${query.offset + 1}–${query.offset + page.rows.length} of ${total.toLocaleString("en")}`;
@@ -95,8 +185,10 @@ function setUpSamples(data) {
     next.ariaDisabled = query.offset + PAGE_ROWS >= total;
   }
 
-  async function show() {
+  // Load the list. `whenFilled` is called once no more rows will be added, unless a newer request has taken over.
+  async function show(whenFilled = () => {}) {
     const request = ++latest;
+    let isFilled = false;
     list.ariaBusy = "true";
     list.replaceChildren();
     found.textContent = "Looking…";
@@ -106,27 +198,49 @@ function setUpSamples(data) {
         page = await find(data, query);
         if (request !== latest) return;
         showPage(page, query);
+        if (!isFilled && (page.searched === 1 || page.rows.length === PAGE_ROWS)) {
+          await showMovedSamples(query, request);
+          if (request !== latest) return;
+          isFilled = true;
+          whenFilled();
+        }
         if (page.rows.length) list.ariaBusy = "false";
       }
     } catch (error) {
       if (request !== latest) return;
       total = 0;
       found.textContent = `The samples cannot be shown: ${error.message}`;
+      if (!isFilled) whenFilled();
     }
     list.ariaBusy = "false";
   }
 
   function showLocation() {
     clearTimeout(typing);
-    const [before, isLinked] = [state, location.hash.startsWith(PREFIX)];
+    const before = state;
+    const saved = history.state;
+    const isLinked = location.hash.startsWith(PREFIX);
     state = stateIn(location.hash);
     isTyping = false;
     showFilters(form, data, state);
-    if (isLinked) {
-      inNavigation.href = location.hash;
-      section.scrollIntoView();
+    if (isLinked) inNavigation.href = location.hash;
+
+    function goToPosition() {
+      if (saved) position.restore(saved);
+      else if (isLinked) scrollToLinked();
     }
-    if (String(before) !== String(state) || list.ariaBusy === "true") show();
+    position.hold();
+    const isShown = String(before) === String(state) && list.ariaBusy !== "true";
+    if (isShown) {
+      goToPosition();
+      position.release();
+      return;
+    }
+    show(() => {
+      goToPosition();
+      position.release();
+    });
+    goToPosition();
   }
 
   function turn(pages) {
@@ -156,12 +270,16 @@ function setUpSamples(data) {
     };
     isSearch ? (typing = setTimeout(apply, TYPING_MILLISECONDS)) : apply();
   });
-  list.addEventListener("toggle", noteOpenSamples, { capture: true });
+  list.addEventListener("toggle", noteToggle, { capture: true });
   previous.addEventListener("click", () => turn(-1));
   next.addEventListener("click", () => turn(1));
   // A link to the fragment that is already shown changes nothing, and names no element to scroll to.
-  document.addEventListener("click", ({ target }) => target.closest(`a[href^="${PREFIX}"]`) && section.scrollIntoView());
-  addEventListener("hashchange", showLocation);
+  document.addEventListener("click", (event) => {
+    if (event.target.closest(`a[href^="${PREFIX}"]`)?.hash !== location.hash) return;
+    event.preventDefault();
+    scrollToLinked();
+  });
+  addEventListener("popstate", showLocation);
   // A browser may put old values back into the boxes after the script has run.
   addEventListener("pageshow", () => showFilters(form, data, state));
   showLocation();

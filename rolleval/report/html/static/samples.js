@@ -1,6 +1,7 @@
 // Find samples and lay them out. Prompts and replies only ever reach the page as text nodes.
 
 const PAGE_ROWS = 20;
+const HASH_DIGITS = 12;
 const SEARCH_SECONDS = 0.4;
 const TEXTS = { reasoning: "Thinking", reply: "Reply", error: "Error", judge_reply: "The judge's reply" };
 const HIDDEN_CHARACTERS = /[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
@@ -36,8 +37,33 @@ function patternOf(search) {
   return new RegExp(`(${escaped.replace(/[её]/giu, "[её]\u0308?")})`, "iu");
 }
 
+// A link names a sample by its row's hash, which stays when a new revision moves the row. See `SampleIndex.named`.
+function nameOf(row, side) {
+  const hash = `h${side.row_hash.slice(0, HASH_DIGITS)}`;
+  return [row.benchmark, row.subset, row.place, row.repeat, row.rotation, hash].join("/");
+}
+
+// A link may lack the hash, and then means whichever row is in that place.
+function isInPlace(name, linked) {
+  return name === linked || name.startsWith(`${linked}/h`);
+}
+
+function isSameRow(name, linked) {
+  const withoutPlace = (own) => own.replace(/\/\d+(\/\d+\/\d+\/h\w+)$/, "$1");
+  return withoutPlace(name) === withoutPlace(linked);
+}
+
 function find(data, query) {
-  return data.url ? findServed(data.url, query) : findEmbedded(data.rows, query);
+  if (data.url) return findServed(data.url, query);
+  return query.sample ? findEmbeddedSample(data.rows, query) : findEmbedded(data.rows, query);
+}
+
+async function findEmbeddedSample(rows, query) {
+  const first = (isMeant) => rows.find((row) => row.sides[query.run] && isMeant(nameOf(row, row.sides[query.run]), query.sample));
+  const row = first(isInPlace) ?? first(isSameRow);
+  if (!row) return { rows: [] };
+  const sides = [row.sides[query.run], row.sides[query.versus]].filter((side) => side?.row_hash === row.sides[query.run].row_hash);
+  return { rows: [{ ...row, sides: sides.map((side) => ({ prompt: row.prompt, ...side })) }] };
 }
 
 async function findEmbedded(rows, query) {
@@ -115,13 +141,15 @@ function rowOf(row, data, labels, needle, openSamples) {
   summary.append(element("small", "", `key ${first.target ?? "withheld"}`));
   summary.append(element("small", "groups", groupsOf(row, data)), element("small", "preview", preview));
   const details = element("details", "card", summary);
-  details.dataset.sample = [row.benchmark, row.subset, row.place, row.repeat, row.rotation].join("/");
+  details.dataset.sample = nameOf(row, first);
   const fill = () => {
     const isShared = row.sides.every((side) => side.prompt === first.prompt);
     const sides = row.sides.map((side, index) => sideOf(side, labels[index], !isShared, needle));
     details.append(...(isShared ? textBlock("Prompt", first.prompt, needle) : []), element("div", "sides", ...sides));
   };
-  details.addEventListener("toggle", fill, { once: true });
-  details.open = openSamples.includes(details.dataset.sample);
+  // An open sample is filled at once, since the page must have its whole height before it is scrolled.
+  details.open = openSamples.some((linked) => isInPlace(details.dataset.sample, linked));
+  if (details.open) fill();
+  else details.addEventListener("toggle", fill, { once: true });
   return details;
 }
