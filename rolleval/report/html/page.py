@@ -4,7 +4,8 @@ import base64
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -121,12 +122,14 @@ def report_page(
     title: str | None = None,
     samples_url: SamplesUrl | None = None,
     curves: Sequence[Curve] | None = None,
+    behind: Container[int] = (),
+    as_of: datetime | None = None,
     models: Mapping[str, Sequence[str]] | None = None,
 ) -> str:
     """Return the HTML report of one run, or of several side by side.
 
-    A leaderboard passes `names`, its `unfinished` models, `title` and `curves`. With `samples_url` the page fetches
-    samples from there, and embeds none.
+    A leaderboard passes `names`, its `unfinished` models, `title`, `curves`, the numbers of the runs that are
+    `behind`, and its date. With `samples_url` the page fetches samples from there, and embeds none.
 
     A leaderboard also passes `models`, which has the ids of each model's present and earlier runs, in the order of
     `runs`. Its links name models, since each roll replaces the runs.
@@ -135,7 +138,7 @@ def report_page(
         require_scores(run.result)
     labels = list(names) or _labels(runs)
     is_of_several = len(runs) != 1 or bool(unfinished)
-    standings = standings_of(runs, against_leader=bool(names)) if is_of_several else []
+    standings = standings_of(runs, against_leader=bool(names), unranked=behind) if is_of_several else []
     subsets = sorted({(b.name, s.name) for run in runs for b in run.manifest.benchmarks for s in b.subsets})
     short_labels = shortened(labels, 30)
     if curves is None:
@@ -147,6 +150,8 @@ def report_page(
         "standings": standings,
         "is_of_several": is_of_several,
         "unfinished": unfinished,
+        "behind": behind,
+        "as_of": as_of,
         "curves": [curve for curve in curves if len(curve.points) > 1],
         "is_served": bool(samples_url),
     }
@@ -189,6 +194,8 @@ def leaderboard_page(store: Store, board: Leaderboard, samples_url: SamplesUrl |
         title=f"Leaderboard {board.watch}",
         samples_url=samples_url,
         curves=board.curves,
+        behind={number for number, name in enumerate(runs) if name in behind},
+        as_of=board.updated_at,
         models={name: run_ids[name] for name in runs},
     )
 
