@@ -232,7 +232,7 @@ def open_sample(page, number):
     """Open a sample of the list, and return the link to it."""
     found(page)
     page.locator("#rows summary").nth(number).click()
-    page.wait_for_url("**open=*")
+    page.wait_for_url(lambda url: "open=" in url)
     return page.url
 
 
@@ -246,12 +246,14 @@ def follow(page, link):
     return heading
 
 
-def test_a_link_brings_its_sample_on_screen_and_back_returns(evaluate, models, rows, viewer, visit):
+def test_a_link_brings_its_sample_on_screen_and_back_returns(evaluate, models, rows, viewer, browser):
     first = evaluate(model="poor")
     lines = [json.dumps(row) for row in generate("2024b_cs_s", 30)]
     (rows / "2024b_cs_s.jsonl").write_text("\n".join(reversed(lines[1:])))
     revised = evaluate(model="poor")
-    page = visit(viewer, viewport=PHONE)
+    page = browser.new_page(http_credentials=CREDENTIALS, viewport=PHONE)
+    errors = []
+    page.on("pageerror", errors.append)
     served = [f"{viewer}report?run={result.run_id}" for result in (first, revised)]
     files = [Path(result.report).as_uri() for result in (first, revised)]
     for address, after_revision in (served, files):
@@ -281,6 +283,7 @@ def test_a_link_brings_its_sample_on_screen_and_back_returns(evaluate, models, r
         expect(page.locator("#rows details[open]")).to_have_count(0)
     page.goto(f"{served[0]}#details")
     expect(page.locator("#details h2")).to_be_in_viewport()
+    assert errors == []
 
 
 def test_from_an_empty_store_to_a_deleted_run_on_a_phone(evaluate, cli, store, visit):
