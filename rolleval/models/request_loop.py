@@ -25,7 +25,7 @@ from rolleval.models.pacing import MOST_LIMIT, Ticket
 from rolleval.models.prices import CostCap, Losses, learn_markup
 from rolleval.models.rate_limits import PacedLimit, Rates, Sending, tokens_in
 from rolleval.models.responses import Cause, Completion, Fault
-from rolleval.models.retries import AnswerMaker, CircuitBreaker, Outage, RetryPolicy, Tries
+from rolleval.models.retries import LONGEST_RETRY_AFTER, AnswerMaker, CircuitBreaker, Outage, RetryPolicy, Tries
 from rolleval.store.answers import Answer
 
 # A row that is backing off leaves its slot to another. Without a bound, a broken endpoint would get every row.
@@ -458,14 +458,18 @@ class Dispatcher:
                 is_repeatable = exchange.sent.get("temperature") == 0 and not has_thought
                 self._paced_limit.on_reply(reply_tokens, is_repeatable=is_repeatable)
             return
+        retry_after = outcome.retry_after
+        if retry_after and retry_after > LONGEST_RETRY_AFTER:
+            # So long a wait ends this run, and must not hold the account's other models after that.
+            retry_after = None
         if outcome.cause is Cause.THROTTLED:
             # A limit a minute says nothing about how many requests the endpoint takes at a time.
-            is_overload = not self._rates.on_throttle(sending, now, exchange.allowances, outcome.retry_after)
+            is_overload = not self._rates.on_throttle(sending, now, exchange.allowances, retry_after)
         else:
             self._rates.on_fault(sending)
             is_overload = outcome.cause in _LOAD_SIGNS and self._outage.since is None
         if is_overload:
-            self.limiter.on_refusal(request.ticket, now, outcome.retry_after)
+            self.limiter.on_refusal(request.ticket, now, retry_after)
         else:
             self.limiter.on_fault(now)
 

@@ -50,7 +50,7 @@ _ACCEPTABLE_SHARE = 0.1
 _FAILED_IN_A_ROW = 32
 _UNREACHABLE_SECONDS = 2
 _FAILING_SECONDS = 8
-_LONGEST_RETRY_AFTER = 900
+LONGEST_RETRY_AFTER = 900
 
 _STOPS: dict[Cause, tuple[StopKind, str]] = {
     Cause.KEY: ("key", "refused the key"),
@@ -321,7 +321,7 @@ class CircuitBreaker:
             self._stop.request(fault.message, is_bad_input=True)
         elif fault.cause in _STOPS:
             self._halt_for_cause(fault)
-        elif (fault.retry_after or 0) > _LONGEST_RETRY_AFTER:
+        elif (fault.retry_after or 0) > LONGEST_RETRY_AFTER:
             self._halt("long_wait", f"asks for a wait of {duration(fault.retry_after or 0)}", fault)
         elif not self.replies and not self._rejections and fault.cause is not Cause.THROTTLED:
             self._check_first_contact(fault, failures_of_row)

@@ -106,6 +106,19 @@ def test_the_throttling_that_one_model_meets_holds_the_others_on_its_account(cli
     assert [model for at, model in traffic.arrivals if 0.4 < at - throttled_at[0] < 0.95] == []
 
 
+def test_a_days_wait_for_one_model_holds_no_other(cli, watch, endpoint):
+    def refuse_one(call):
+        if call.body["model"] == "b":
+            return None
+        response = error(429, "Rate limit reached.")
+        response.headers["retry-after"] = "86400"
+        return response
+
+    endpoint.behaviour = refuse_one
+    result = cli("roll", watch("a", "b", concurrency=1), "--json").json()
+    assert [model["status"] for model in result["models"]] == ["failed", "evaluated"]
+
+
 def test_local_models_take_turns_while_an_api_model_goes_on(cli, watch, endpoint, vllm, tmp_path):
     starts_at_first_request = []
 
