@@ -127,6 +127,7 @@ def serve(
 
     def announce(ready: commands.Ready) -> None:
         _print_deployed(ready.deployed)
+        _print_part_workers(ready.part_pools)
         say(output.results, f"The viewer of runs and answers: {ready.viewer_url}")
         say(output.results, f"Prefect's UI is at {ready.ui_url}. Ctrl-C stops the service.", "bold")
         print_login(ready.viewer.address, ready.viewer.login)
@@ -150,6 +151,7 @@ def deploy(
 ) -> None:
     """Create or update a watch file's work pools and deployments on the server at PREFECT_API_URL."""
     from rolleval.flows import commands
+    from rolleval.flows.prefect_api import worker_command
     from rolleval.service.pools import read_pool
     from rolleval.service.watch import read_watch
 
@@ -165,9 +167,15 @@ def deploy(
         output.print_json(deployed.model_dump(mode="json"))
     else:
         _print_deployed(deployed)
-        say(output.results, f"To run them: {commands.worker_command(deployed.work_pool)}")
-        for name in of_parts:
-            say(output.results, f"To run the parts on {name}: {commands.worker_command(name)}")
+        say(output.results, f"To run them: {worker_command(deployed.work_pool)}")
+        _print_part_workers(watch.pools)
+
+
+def _print_part_workers(pools: list[str]) -> None:
+    from rolleval.flows.prefect_api import worker_command
+
+    for name in pools:
+        say(output.results, f"To run the parts on {name}: {worker_command(name)}")
 
 
 def _print_deployed(deployed: Deployed) -> None:

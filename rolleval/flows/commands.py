@@ -1,7 +1,6 @@
 """What the commands `roll`, `pick`, `deploy`, `serve` and `snapshot build` do. Each imports Prefect late."""
 
 import logging
-import shlex
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -11,10 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 from rolleval.config import PickOptions, RollOptions, RunConfig
 from rolleval.errors import InputError, RollevalError
 from rolleval.flows.launch import launch_flow
-from rolleval.flows.prefect_api import configured_api, own_server_at
+from rolleval.flows.prefect_api import configured_api
 from rolleval.pipeline.dry_run import preview
 from rolleval.pipeline.runner import Runner
-from rolleval.processes.logins import login_file
 from rolleval.processes.runtime import rare_garbage_collection
 from rolleval.results import Deployed, PickResult, Previews, RollResult
 from rolleval.scoring.score_warnings import protocol_warnings
@@ -120,18 +118,6 @@ def deploy(
         return deployments.deploy(watch, pool, name, viewer_url=viewer_url, part_pools=part_pools)
 
 
-def worker_command(pool_name: str) -> str:
-    """Return the shell command for a pool's worker. For this user's own `serve`, it reads the login from its file."""
-    from prefect.settings import get_current_settings
-
-    command = shlex.join(["prefect", "worker", "start", "--pool", pool_name])
-    server = own_server_at(get_current_settings().api.url or "")
-    if not server:
-        return command
-    path = shlex.quote(str(login_file(server.api_url)))
-    return f'PREFECT_API_URL={shlex.quote(server.api_url)} PREFECT_API_AUTH_STRING="$(cat {path})" {command}'
-
-
 class Addresses(NamedTuple):
     """Where `serve` listens, as far as the user has said."""
 
@@ -149,6 +135,8 @@ class Ready(NamedTuple):
     viewer_url: str
     """The viewer's address in people's browsers, which behind a proxy is not the one that it listens at."""
     viewer: "Listening"
+    part_pools: list[str]
+    """The work pools of the watch file's models, whose workers run elsewhere."""
 
 
 def serve(path: Path | None, addresses: Addresses, on_ready: Callable[[Ready], None]) -> NoReturn:
@@ -184,7 +172,7 @@ def serve(path: Path | None, addresses: Addresses, on_ready: Callable[[Ready], N
             stack.callback(ui.withdraw_viewer, store)
         deployed = apply(watch)
         with serving.worker(deployed.work_pool) as worker:
-            on_ready(Ready(deployed, ui.ui_address(), viewer_url, listening))
+            on_ready(Ready(deployed, ui.ui_address(), viewer_url, listening, watch.pools))
             modified_at = _modified_at(path)
             while True:
                 time.sleep(_TICK_SECONDS)

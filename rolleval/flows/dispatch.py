@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import httpx2
@@ -28,8 +29,7 @@ from prefect.states import Cancelled, Cancelling, Crashed
 from rolleval.budget import Budget
 from rolleval.control import Counts, Wait, total_of
 from rolleval.errors import InputError, RollevalError
-from rolleval.flows.commands import worker_command
-from rolleval.flows.prefect_api import has_ui
+from rolleval.flows.prefect_api import has_ui, worker_command
 from rolleval.pipeline.answering.parts import missing_by_part, spent_by_part
 from rolleval.pipeline.answering.plan import make_plan
 from rolleval.pipeline.answering.spending import spent_or_lost
@@ -56,6 +56,7 @@ _POOL_CHECK_SECONDS = 15
 _STATUS_READS_A_SECOND = 4
 _LONGEST_STATUS_SECONDS = 15
 _WIND_DOWN_SECONDS = 20
+_CANCELLING_TAKES = timedelta(minutes=2)
 _PAGE = 200
 """Prefect's server returns at most this many flow runs at a time."""
 
@@ -166,6 +167,7 @@ class _Dispatcher:
     def judge_and_score(self) -> None:
         """Leave the verdicts, the scores and the report to one child, and take its result."""
         run = self._run
+        self._control.progress.phase = "scoring"
         spent = {"1/1": spent_or_lost(run)} if self._is_under_a_cap else {}
         self._run_round({"1/1": 1}, spent, self._live_children(), scores=True)
         self._stop_for_failures()
@@ -220,7 +222,7 @@ class _Dispatcher:
             allowance = math.inf if given.get("allowance") is None else given["allowance"]
             needs = max(0.0, allowance - spent.get(part, 0.0)) if self._is_under_a_cap else 0.0
             if part in taken_over or needs > left or given.get("max_cost") != self._run.config.max_cost:
-                self._set_state(flow_run, Cancelled(message="It is started again, under another cap."))
+                self._cancel(flow_run, "It is started again, under another cap.")
             else:
                 taken_over[part] = flow_run
                 left -= needs
@@ -272,11 +274,13 @@ class _Dispatcher:
             if number.isdigit():
                 self._started[step] = max(self._started[step], int(number))
             state = flow_run.state
-            if state and state.is_cancelling():
-                # Its worker may be gone, and it would then keep its slot.
-                self._set_state(flow_run, Cancelled(message=state.message))
-            elif state and not state.is_final():
+            if not state or state.is_final():
+                continue
+            if not state.is_cancelling():
                 live.append(flow_run)
+            elif datetime.now(UTC) - state.timestamp > _CANCELLING_TAKES:
+                # Its worker is gone, and it would keep its slot for ever.
+                self._set_state(flow_run, Cancelled(message=state.message))
         return live
 
     def _read_flow_runs(self) -> list[FlowRun]:
@@ -296,7 +300,7 @@ class _Dispatcher:
             is_judging = flow_run.parameters.get("scores")
             is_wanted = not missing if is_judging else flow_run.parameters.get("part") in missing
             if not is_wanted:
-                self._set_state(flow_run, Cancelled(message="The run has no more use for it."))
+                self._cancel(flow_run, "The run has no more use for it.")
                 live.remove(flow_run)
 
     def _check_deployment(self) -> None:
@@ -361,7 +365,7 @@ class _Dispatcher:
             child.is_over = True
         elif state.is_failed():
             self._fail(child, (status and status.stop_reason) or StopReason(kind="other", text=state.message or ""))
-        elif state.is_cancelled() or (state.is_cancelling() and is_silent):
+        elif state.is_cancelled() or ((state.is_crashed() or is_silent) and self._was_cancelled(child)):
             self._fail(child, StopReason(kind="other", text="Its flow run was cancelled."))
         elif state.is_crashed():
             self._replace(child, state.message or "It has crashed.")
@@ -370,6 +374,10 @@ class _Dispatcher:
             self._replace(child, f"Its process{where} has been silent for {duration(attempts.SILENT_SECONDS)}.")
         if child.is_over and not state.is_final():
             self._set_state(child.flow_run, Crashed(message="It has not reported its end."))
+
+    def _was_cancelled(self, child: _Child) -> bool:
+        """On another machine than its worker's, a flow run takes the signal that cancels it for a crash."""
+        return any(state.is_cancelling() for state in self._client.read_flow_run_states(child.flow_run.id))
 
     def _read_status(self, child: _Child) -> None:
         status = attempts.read_heartbeat(self._run.store, self._run.id, child.part)
@@ -426,7 +434,7 @@ class _Dispatcher:
             return
         for child in self._children:
             if child.is_queued:
-                self._set_state(child.flow_run, Cancelled(message=fault))
+                self._cancel(child.flow_run, fault)
                 self._fail(child, StopReason(kind="other", text=fault))
 
     def _pool_fault(self) -> str | None:
@@ -436,7 +444,8 @@ class _Dispatcher:
             pool = self._client.read_work_pool(name)
         except ObjectNotFound:
             return f"Prefect has no work pool {name}. Make it with `{self._placement.deploy_command}`."
-        if pool.is_paused:
+        # A pause keeps a worker from taking a job, but not one that it has taken from starting.
+        if pool.is_paused and any(child.state.is_scheduled() for child in self._children):
             return f"The work pool {name} is paused. Resume it with `prefect work-pool resume {name}`."
         if pool.is_push_pool or pool.is_managed_pool:
             return None
@@ -457,10 +466,8 @@ class _Dispatcher:
         message = self._stop.reason or "Its parent has failed."
         asked_to_stop = [child.status for child in unfinished if is_gentle and child.status and not child.is_queued]
         for child in unfinished:
-            if child.state.is_scheduled():
-                self._set_state(child.flow_run, Cancelled(message=message))
-            elif child.status not in asked_to_stop:
-                self._set_state(child.flow_run, Cancelling(message=message), force=False)
+            if child.status not in asked_to_stop:
+                self._cancel(child.flow_run, message)
         if asked_to_stop:
             attempts.request_stop(self._run.store, self._run.id, asked_to_stop)
         while unfinished and not self._stop.is_urgent and time.monotonic() < self._stop.waits_until:
@@ -470,11 +477,15 @@ class _Dispatcher:
                 self._read_status(child)
             unfinished = [child for child in unfinished if self._is_saving(child)]
         for child in self._children:
-            if not child.is_over and not child.state.is_final():
-                self._set_state(child.flow_run, Cancelled(message=message))
+            if not child.is_over and child.state.is_running():
+                self._cancel(child.flow_run, message)
 
     def _is_saving(self, child: _Child) -> bool:
         return not child.state.is_final() and time.monotonic() - child.heard_at < _WIND_DOWN_SECONDS
+
+    def _cancel(self, flow_run: FlowRun, message: str) -> None:
+        """Have a flow run's worker end its job, which may be in a cluster's queue. Prefect ends a scheduled one."""
+        self._set_state(flow_run, Cancelling(message=message), force=False)
 
     def _set_state(self, flow_run: FlowRun, state: State[Any], *, force: bool = True) -> None:
         with suppress(ObjectNotFound):

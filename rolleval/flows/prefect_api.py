@@ -7,6 +7,7 @@ import base64
 import fcntl
 import os
 import secrets
+import shlex
 import socket
 import sqlite3
 import sys
@@ -281,6 +282,24 @@ def own_server_at(api_url: str) -> OwnServer | None:
         if login:
             return OwnServer(_by_address(api_url).rstrip("/"), login)
     return None
+
+
+def worker_command(pool_name: str) -> str:
+    """Return the shell command for a pool's worker. For this user's own `serve`, it reads the login from its file."""
+    from prefect.settings import get_current_settings
+
+    api = get_current_settings().api
+    command = shlex.join(["prefect", "worker", "start", "--pool", pool_name])
+    server = own_server_at(api.url or "")
+    if not server and api.auth_string:
+        # A process that has logged in to that server has a relay's address in its settings.
+        announced = announced_server()
+        if announced and announced.login == api.auth_string.get_secret_value():
+            server = announced
+    if not server:
+        return command
+    path = shlex.quote(str(login_file(server.api_url)))
+    return f'PREFECT_API_URL={shlex.quote(server.api_url)} PREFECT_API_AUTH_STRING="$(cat {path})" {command}'
 
 
 def _by_address(url: str) -> str:
