@@ -30,7 +30,7 @@ class Remedy(NamedTuple):
 _CHECK_KEY = "Check the {role}'s key in the watch file, and the secret that it names."
 _CHECK_ADDRESS = "Check the {role}'s URL in the watch file, and that the server is up."
 _REMEDIES: dict[StopKind, Remedy] = {
-    "no_price": Remedy("Give {price} IN,OUT.", "Give it `price = [IN, OUT]` in the watch file, or set no cap."),
+    "no_price": Remedy("Give {price} IN,OUT.", "Give it `price = [IN, OUT]` in the watch file, or run with no cap."),
     "no_usage": Remedy("Start a new run without --max-cost.", "Start a new run without a cap."),
     "key": Remedy("Check {api_key} or {key_variable}.", _CHECK_KEY),
     "key_or_header": Remedy(
@@ -108,7 +108,14 @@ _FOR_AN_UNLISTED_MODEL: dict[StopKind, str] = {
     "no_price": _LIST_IT_FIRST,
     "model_changed": _LIST_IT_FIRST,
 }
-
+_RETRY_GOES_ON_AFTER: tuple[StopKind, ...] = (
+    "key",
+    "key_or_header",
+    "key_not_sent",
+    "key_command",
+    "forbidden",
+    "no_price",
+)
 
 CHANGED_IN_A_FILE = (
     "To ask the new model, give it a new `model_id` in the file, or give --fresh to one `rolleval run` of it. If the "
@@ -270,14 +277,21 @@ def how_to_go_on(result: RunResult) -> str:
         )
     if kind == "unanswered":
         return (
-            "To finish the run, press Retry on the flow run that began it, or start the flow “evaluate” with the "
-            "same choices. Either asks only what is missing. Then rescore the finished run."
+            "To get them, start the flow “evaluate” with the same choices, and with a higher cap if the run had "
+            "reached one. It asks only what is missing. Then rescore the new run."
         )
     if kind == "no_usage":
         return "It reuses what is stored."
     if kind == "model_changed":
         return "Retry would only meet the same change."
     return "Retry on this flow run's page, or Resume if it is paused, asks only what is missing."
+
+
+def failure_on_a_form(error: StoppedError) -> str:
+    """Say why a form's flow run has failed, what to change, and which button goes on from there."""
+    if error.reason.kind in _RETRY_GOES_ON_AFTER:
+        return f"{error} After a change to the file or to a secret, press Retry on this flow run's page."
+    return str(error)
 
 
 def how_to_finish(result: RunResult) -> str:

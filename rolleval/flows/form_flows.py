@@ -19,7 +19,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
-from rolleval.advice import StoppedError, advising_on_form
+from rolleval.advice import StoppedError, advising_on_form, failure_on_a_form
 from rolleval.config import Options, RunConfig, is_run_name
 from rolleval.control import Stop
 from rolleval.errors import InputError, NoSuchRunError, RollevalError
@@ -76,8 +76,7 @@ _RUN_ID_AT_THE_END = re.compile(r" \d{8}-\d{6}-[0-9a-f]{9}$")
 def _flow(name: str, form: type[FormT], body: Callable[[Watch, FormT, Runner], Any]) -> Flow[..., Any]:
     def start(**fields: Any) -> Any:
         use_one_heap()
-        runner = Runner()
-        runner.on_interrupt = partial(_find_reason_for_signal, runner.stop)
+        runner: Runner = Runner(on_interrupt=lambda: _find_reason_for_signal(runner.stop))
 
         def with_the_form(watch: Watch) -> Any:
             return body(watch, forms.validate_form(form, fields, watch), runner)
@@ -154,6 +153,8 @@ def _guarded(body: Callable[[Watch], Any], stop: Stop) -> Any:
             return body(watch)
     except Exception as error:
         message = str(error) if isinstance(error, RollevalError) else repr(error)
+        if isinstance(error, StoppedError):
+            message = failure_on_a_form(error)
         if watch:
             notify(watch, Notice(event="failure", subject=f"{flow_run.flow_name} failed", text=message), page_link())
         if not isinstance(error, RollevalError):

@@ -35,7 +35,7 @@ from rolleval.store.manifest import digest_of
 
 log = logging.getLogger(__name__)
 
-PAUSE_MESSAGE = "It stays paused until it is resumed, with no time limit."
+PAUSE_MESSAGE = "It stays paused until Resume is pressed, whatever timeout the dialog had."
 
 _POLL_SECONDS = 1.5
 _PROGRESS_SECONDS = 4

@@ -114,3 +114,24 @@ def test_the_advice_at_the_cap_suits_a_roll_and_a_pattern(evaluate):
     assert "--" not in in_a_roll
     blocks = checkpoints_blocks(CheckpointResults(complete=False, runs=[result], curves=[], failures=[], warnings=[]))
     assert "With a higher --max-cost, the same command goes on" in as_markdown(blocks)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "in_a_terminal", "on_a_form"),
+    [
+        ("max_cost", "5", "--max-cost 5", "5 in the field “Cost cap”"),
+        ("constrain", True, "--constrain", "`constrain = true` in the watch file"),
+        ("protocol", "repaired", "--protocol repaired", '`protocol = "repaired"` in the watch file'),
+    ],
+)
+def test_a_setting_is_written_as_its_reader_would_give_it(option, value, in_a_terminal, on_a_form):
+    assert advice.option_with(option, value) == in_a_terminal
+    with advice.advising_on_form(TITLES):
+        assert advice.option_with(option, value) == on_a_form
+
+
+def test_the_warnings_of_a_forms_run_name_its_fields(evaluate):
+    with advice.advising_on_form({"repeats": "Repeats", "temperature": "Temperature"}):
+        warnings = " ".join(evaluate(repeats=2, limit=1).warnings)
+    assert "Raise the field “Temperature”." in warnings
+    assert "--" not in warnings

@@ -42,8 +42,9 @@ def desk(cli, prefect, watch, monkeypatch):
             url = f"{prefect}/deployments/{self.deployment(flow)['id']}/create_flow_run"
             return prefect_call("POST", url, {"parameters": parameters, **(more or {})})
 
-        def set_state(self, flow_run, state, **more):
-            prefect_call("POST", f"{prefect}/flow_runs/{flow_run}/set_state", {"state": {"type": state}, **more})
+        def set_state(self, flow_run, state, details=None, **more):
+            new = {"type": state, "state_details": details or {}}
+            prefect_call("POST", f"{prefect}/flow_runs/{flow_run}/set_state", {"state": new, **more})
 
         def work(self, flow_run, flow="evaluate"):
             self.set_state(flow_run, "PENDING")
@@ -208,12 +209,14 @@ def test_a_paused_run_stays_paused_and_a_resumed_one_has_one_card(desk, endpoint
 
     def pause():
         wait_until(lambda: endpoint.requests > 2)
-        desk.set_state(flow_run, "PAUSED")
+        desk.set_state(flow_run, "PAUSED", {"pause_timeout": "2099-01-01T00:00:00Z"})
 
     threading.Thread(target=pause).start()
     with suppress(Pause):
         desk.work(flow_run)
-    assert prefect_call("GET", f"{prefect}/flow_runs/{flow_run}").json()["state"]["name"] == "Suspended"
+    state = prefect_call("GET", f"{prefect}/flow_runs/{flow_run}").json()["state"]
+    assert state["name"] == "Suspended"
+    assert state["state_details"]["pause_timeout"] is None
     (run,) = cli("runs", "--store", store, "--json").json()
     assert (run["state"], run["reason"], run["done"]) == ("stopped", "Paused in Prefect.", endpoint.requests)
     # A worker that dies just then leaves a crash behind, which an automation follows with another try.
@@ -327,7 +330,7 @@ def test_the_advice_at_the_cap_and_after_a_rescoring_can_be_followed(desk, endpo
     _, message = failure_of(desk, max_cost=10)
     assert "start a new run from the same form, with a higher amount in the field “Cost cap, in dollars”" in message
     _, message = failure_of(desk, "rescore")
-    assert "start the flow “evaluate”" in message
+    assert "start the flow “evaluate” with the same choices, and with a higher cap" in message
     assert desk.run(max_cost=100)["type"] == "COMPLETED"
     assert endpoint.requests == 15
     assert desk.run("rescore")["type"] == "COMPLETED"
@@ -350,6 +353,7 @@ def test_the_advice_after_a_refused_key_can_be_followed(desk, endpoint, prefect)
     endpoint.behaviour = lambda call: None if call.headers["Authorization"] == right else error(401, "Incorrect key.")
     flow_run, message = failure_of(desk)
     assert "Check the model's key in the watch file" in message
+    assert "press Retry" in message
     desk.deploy({"model": "m", "api_key": KEY}, limit=2)
     desk.set_state(flow_run, "SCHEDULED")
     assert desk.work(flow_run)["type"] == "COMPLETED"
@@ -375,3 +379,37 @@ def test_the_log_of_a_failed_flow_run_has_its_reason_and_no_empty_traceback(desk
     logs = logs_of(prefect, flow_run)
     assert "NoneType: None" not in logs
     assert "Traceback" not in logs
+    errors = prefect_records(prefect, "logs", logs={"flow_run_id": {"any_": [flow_run]}, "level": {"ge_": 40}})
+    assert [entry["message"] for entry in errors] == [message]
+    assert "`accept_failed = true` in the watch file" in logs
+    assert "--" not in logs
+
+
+def test_a_deleted_flow_run_stops_asking(desk, endpoint, prefect, store, cli):
+    from prefect.exceptions import ObjectNotFound
+
+    desk.deploy(concurrency=1)
+    endpoint.delay = 0.3
+    flow_run = desk.submit().json()["id"]
+
+    def delete():
+        wait_until(lambda: endpoint.requests > 2)
+        prefect_call("DELETE", f"{prefect}/flow_runs/{flow_run}")
+
+    threading.Thread(target=delete).start()
+    with pytest.raises(ObjectNotFound):
+        desk.work(flow_run)
+    (run,) = cli("runs", "--store", store, "--json").json()
+    assert run["reason"] == "Its flow run was deleted in Prefect."
+    assert run["done"] == endpoint.requests < 60
+
+
+def test_of_a_double_click_only_the_first_flow_run_works(desk, store):
+    desk.deploy(limit=1)
+    as_the_form_sends = {"state": {"type": "SCHEDULED", "message": ""}}
+    first, second = (desk.submit(more=as_the_form_sends).json()["id"] for _ in range(2))
+    other_choices = desk.submit(more=as_the_form_sends, limit=2).json()["id"]
+    assert desk.work(second)["type"] == "CANCELLED"
+    assert not any((store / "runs").glob("*"))
+    assert desk.work(first)["type"] == "COMPLETED"
+    assert desk.work(other_choices)["type"] == "COMPLETED"

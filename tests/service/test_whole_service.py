@@ -127,11 +127,41 @@ def test_a_form_a_schedule_and_a_dead_worker(stack, browser, cli, watch, rows, e
     assert [run["rows"] for run in cli("runs", "--store", store, "--json").json()] == [160, 60]
 
 
+def press(page, action):
+    page.get_by_role("button", name="Open menu").click()
+    page.get_by_role("menuitem", name=action, exact=True).click()
+    page.get_by_role("button", name=f"{action} Flow Run").click()
+
+
+def check_a_named_run_that_is_cancelled(page, api, endpoint, store):
+    """Send the form with a typed name, and cancel the run, which a worker does by a signal."""
+    ui = str(api.base_url).replace("/api/", "/v2")
+    deployment = api.get("/deployments/name/evaluate/team-evaluate").json()["id"]
+    asked_before = endpoint.requests
+    endpoint.delay = 1.5
+    page.goto(f"{ui}/deployments/deployment/{deployment}/run")
+    page.get_by_label("Run Name").fill("tiny-llama")
+    page.get_by_role("button", name="Submit").click()
+    page.get_by_text("View run").click()
+    wait_until(lambda: endpoint.requests > asked_before, 120)
+    page.reload()
+    press(page, "Cancel")
+
+    def the_run():
+        listed = json.loads(finish(start("runs", "--store", store, "--json")).stdout)
+        return next(run for run in listed if run["name"] == "tiny-llama")
+
+    wait_until(lambda: the_run()["state"] == "stopped", every=2)
+    run = the_run()
+    assert run["reason"] == "Cancelled in Prefect."
+    assert run["done"] == endpoint.requests - asked_before
+
+
 def test_serve_is_the_whole_service_and_run_uses_it(watch, flags, endpoint, tmp_path, store, browser):
     port = free_port()
     env = {name: str(tmp_path / name) for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME")}
     env["PREFECT_HOME"] = str(tmp_path / "prefect")
-    service = start("serve", watch("a"), "--port", port, "--viewer-port", free_port(), env=env)
+    service = start("serve", watch("a", concurrency=1), "--port", port, "--viewer-port", free_port(), env=env)
     try:
         viewer = next(line for line in service.stdout if "The viewer" in line).split()[-1]
         assert f"UI is at http://127.0.0.1:{port}/v2." in next(service.stdout)
@@ -155,6 +185,7 @@ def test_serve_is_the_whole_service_and_run_uses_it(watch, flags, endpoint, tmp_
         page.get_by_role("link", name="Deployments").click()
         page.get_by_text("team-evaluate").first.wait_for()
         assert page.goto(links[0]).status == 200
+        check_a_named_run_that_is_cancelled(page, api, endpoint, store)
         page.close()
 
         assert len({own["name"] for own in api.post("/deployments/filter").json()}) == 3
@@ -165,11 +196,11 @@ def test_serve_is_the_whole_service_and_run_uses_it(watch, flags, endpoint, tmp_
             lambda: api.get("/deployments/name/evaluate/team-evaluate").json()["parameters"]["model"] == "added",
             every=1,
         )
-        endpoint.delay = 1.5
+        asked_before = endpoint.requests
         roll = api.get("/deployments/name/roll/team-roll").json()["id"]
         started = api.post(f"/deployments/{roll}/create_flow_run", json={}, timeout=60)
         assert started.status_code == 201
-        wait_until(lambda: endpoint.requests > 70)
+        wait_until(lambda: endpoint.requests > asked_before + 10)
         children = psutil.Process(service.pid).children(recursive=True)
         command_lines = [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
     finally:
@@ -185,7 +216,8 @@ def test_serve_is_the_whole_service_and_run_uses_it(watch, flags, endpoint, tmp_
     with closing(sqlite3.connect(tmp_path / "prefect" / "prefect.db")) as history:
         state = history.execute("SELECT state_name FROM flow_run WHERE id = ?", [started.json()["id"]]).fetchone()
     assert state == ("AwaitingRetry",)
-    assert json.loads(finish(start("verify", "--store", store, "--json")).stdout)["answers"] == endpoint.requests < 120
+    assert json.loads(finish(start("verify", "--store", store, "--json")).stdout)["answers"] == endpoint.requests
+    assert endpoint.requests < asked_before + 60
 
 
 def test_a_stated_login_is_the_one_that_serve_asks_for_and_deploy_finds(watch, tmp_path):
