@@ -111,7 +111,8 @@ def stop_if_told_to(stop: Stop, flow_id: UUID, client: SyncPrefectClient) -> Non
         stop.pause()
         if state.state_details.pause_timeout:
             # The dialog insists on a timeout, at which the server would fail the flow run.
-            lasting = Paused(name=state.name, message=PAUSE_MESSAGE, reschedule=state.state_details.pause_reschedule)
+            is_suspended = state.state_details.pause_reschedule
+            lasting: State[Any] = Paused(name=state.name, message=PAUSE_MESSAGE, reschedule=is_suspended)
             client.set_flow_run_state(flow_id, lasting, force=True)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from rolleval.advice import for_the_reader, next_step, option_name
 from rolleval.datasets.catalog import benchmark_named
+from rolleval.models.prices import is_stated
 from rolleval.report.cells import METRIC_TITLES, interval_cells, percent, plain_percent, points, with_interval
 from rolleval.report.states import process_table, state_line
 from rolleval.report.tables import Block, Cell, Gap, Heading, Line, Table, warning_lines
@@ -217,7 +218,8 @@ def basis_of_cost(result: RunResult) -> str | None:
 
 
 def price_line(price: Price) -> str:
-    return f"A million tokens cost {dollars(price.input)} in and {dollars(price.output)} out, by {price.source}."
+    source = option_name("price") if is_stated(price) else price.source
+    return f"A million tokens cost {dollars(price.input)} in and {dollars(price.output)} out, by {source}."
 
 
 def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_publish: bool) -> Iterator[Block]:
