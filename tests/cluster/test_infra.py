@@ -97,24 +97,38 @@ def test_the_dockerfile():
     assert json.loads(done.stdout) == []
 
 
-def test_the_worker_may_create_the_job_that_prefect_makes_from_the_gpu_pool(kubectl, cli, prefect):
+def test_the_roll_has_no_gpu_and_the_worker_may_create_a_parts_gpu_job(kubectl, cli, prefect):
     from prefect import get_client
     from prefect_kubernetes.worker import KubernetesWorkerJobConfiguration
 
     kubectl("create", "namespace", "rolleval")
     kubectl("label", "namespace", "rolleval", "pod-security.kubernetes.io/warn=restricted")
     kubectl("apply", "--namespace=rolleval", "--validate=strict", "--kustomize", KUBERNETES / "worker")
-    deployed = cli(
-        "deploy", KUBERNETES / "worker" / "watch.toml", "--pool=kubernetes", "--image=mine:1", "--json"
-    ).json()
-    assert deployed["work_pool"] in kubectl("get", "--namespace=rolleval", "deployment", "rolleval-worker", "-o=yaml")
+    options = ["--image=mine:1", "--worker-file=/config/watch.toml", "--json"]
+    deployed = cli("deploy", KUBERNETES / "worker" / "watch.toml", *options).json()
+
+    def pod_of(deployment):
+        found = json.loads(kubectl("get", "--namespace=rolleval", "deployment", deployment, "-o=json"))
+        return found["spec"]["template"]["spec"]
+
+    with get_client(sync_client=True) as client:
+        roll = client.read_deployment_by_name("roll/rolling-roll")
+        part = client.read_deployment_by_name("part/rolling-part-kubernetes")
+        roll_pool = client.read_work_pool(roll.work_pool_name)
+    (roll_worker,) = pod_of("rolleval-roll-worker")["containers"]
+    (part_worker,) = pod_of("rolleval-worker")["containers"]
+    assert deployed["work_pool"] == roll_pool.name
+    assert f"--pool {roll_pool.name} --type {roll_pool.type}" in " ".join(roll_worker["args"])
+    assert f"--pool {part.work_pool_name} --type kubernetes" in " ".join(part_worker["args"])
+    assert "nvidia.com/gpu" not in roll_worker["resources"]["limits"]
+    watch_file = roll_pool.base_job_template["job_configuration"]["env"]["ROLLEVAL_WATCH"]
+    assert watch_file == f"{roll_worker['volumeMounts'][0]['mountPath']}/watch.toml"
 
     async def job():
         async with get_client() as client:
-            flow_run = await client.create_flow_run_from_deployment(
-                (await client.read_deployment_by_name("roll/rolling-roll")).id
-            )
-            pool = await client.read_work_pool(deployed["work_pool"])
+            parameters = {"model": "Qwen/Qwen2.5-7B-Instruct", "run_id": "a-run", "part": "1/4"}
+            flow_run = await client.create_flow_run_from_deployment(part.id, parameters=parameters)
+            pool = await client.read_work_pool(part.work_pool_name)
             made = await KubernetesWorkerJobConfiguration.resolve_for_flow_run(
                 flow_run, client=client, work_pool=pool, worker_name="test"
             )

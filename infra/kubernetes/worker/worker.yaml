@@ -1,3 +1,4 @@
+# This worker starts a GPU Job for each part.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,7 +15,7 @@ spec:
         - name: worker
           image: rolleval-api
           command: [prefect]
-          args: [worker, start, --pool, rolleval-rolling, --type, kubernetes, --install-policy, never, --with-healthcheck]
+          args: [worker, start, --pool, kubernetes, --type, kubernetes, --install-policy, never, --with-healthcheck]
           env:
             - {name: PREFECT_API_URL, valueFrom: {secretKeyRef: {name: rolleval, key: PREFECT_API_URL}}}
             - {name: PREFECT_API_AUTH_STRING, valueFrom: {secretKeyRef: {name: rolleval, key: PREFECT_API_AUTH_STRING}}}
