@@ -159,7 +159,7 @@ def test_a_forms_run_of_a_listed_model_is_entered_also_after_retry(desk, endpoin
     desk.deploy("a", "b", max_retries=0, subsets=["*_c"])
     assert desk.run(model="a", limit=3)["type"] == "COMPLETED"
     assert board() is None
-    endpoint.behaviour = lambda call: error(500, "Down.") if "c 1]" in call.prompt else None
+    endpoint.behaviour = lambda call: error(500, "Down.") if "c 7]" in call.prompt else None
     flow_run = desk.submit(model="a").json()["id"]
     assert desk.work(flow_run)["type"] == "FAILED"
     assert [(model.name, model.done) for model in board().unfinished] == [("a", 9)]
