@@ -46,7 +46,7 @@ class Budget:
         """Say that a run waits for no other any more, so that others may wait for what it leaves of its portion."""
         for level in self._levels:
             if isinstance(level, Portion):
-                level.is_at_work = True
+                level.stage = "at work"
 
     def open(self, cap: float, left: float) -> None:
         """Set a run's own cap, of which its earlier attempts have left `left`."""
@@ -117,31 +117,49 @@ class Budget:
 class Portion(Budget):
     """One run's part of a cap, which no faster run can take. What it does not need goes to the others in equal parts.
 
-    A run that has used its portion up waits while another is at work, since that may leave some. It never waits for
-    one that has not begun, which may need its place first.
+    A run that has used its portion up waits while another is at work, since that may leave some. But if any run is
+    still queued, which may need its place, it stops and rests until a later attempt.
     """
 
     def __init__(self, whole: Budget, dollars: float, open_portions: list["Portion"]) -> None:
         super().__init__(whole.cap, whole)
-        self.is_at_work = False
+        self.stage: Literal["queued", "at work", "resting"] = "queued"
         self._left = dollars
         self._is_waiting = False
         self._open_portions = open_portions
+
+    def rest(self) -> None:
+        """Keep a part of what others will leave. A rest that is too small for a request goes to those still at work."""
+        with self._lock:
+            self.stage = "resting"
+            if self._left < self.refused:
+                self._pass_on([other for other in self._open_portions if other.stage != "resting"])
+
+    def queue_again(self) -> None:
+        self.stage = "queued"
+        self.is_spent = False
+        self.refused = 0.0
 
     def close(self) -> None:
         """Pass what is left on to the portions that are still open."""
         with self._lock:
             self._open_portions.remove(self)
-            if self.cap is None:
-                return
-            for other in self._open_portions:
-                other._left += self._left / len(self._open_portions)
-                other._is_waiting = False
+            self._pass_on(self._open_portions)
+
+    def _pass_on(self, others: list["Portion"]) -> None:
+        if self.cap is None or not others:
+            return
+        for other in others:
+            other._left += self._left / len(others)
+            other._is_waiting = False
+        self._left = 0.0
 
     def _may_get_more(self) -> bool:
         if super()._may_get_more():
             return True
-        others = (other for other in self._open_portions if other is not self)
+        others = [other for other in self._open_portions if other is not self]
+        is_any_queued = any(other.stage == "queued" for other in others)
         # The last run to come here does not wait. It stops, and the others wait for what it leaves.
-        self._is_waiting = any(other.is_at_work and not other._is_waiting for other in others)
+        is_any_spending = any(other.stage == "at work" and not other._is_waiting for other in others)
+        self._is_waiting = is_any_spending and not is_any_queued
         return self._is_waiting

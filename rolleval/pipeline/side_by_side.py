@@ -1,7 +1,7 @@
 """Evaluate several runs at once under one runner: which go on together, and how they divide its cap."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -47,8 +47,10 @@ def evaluate_side_by_side(runner: Runner, entries: Sequence[Entry]) -> None:
     Each paid run starts with an equal portion of the runner's cap. One that has stopped at its portion gets another
     attempt if others have left some of theirs afterwards.
     """
+    paid = [entry for entry in entries if _is_paid(entry.run)]
+    portions = dict(zip(paid, runner.budget.divide(len(paid)), strict=True))
     while entries and not runner.stop.is_set:
-        entries = _Round(runner, entries).evaluate()
+        entries = _Round(runner, entries, portions).evaluate()
 
 
 def has_stopped_at_a_shared_cap(attempt: Attempt) -> bool:
@@ -59,11 +61,10 @@ def has_stopped_at_a_shared_cap(attempt: Attempt) -> bool:
 class _Round:
     """One attempt at each run. The runs of a lane follow one another, and the lanes go on side by side."""
 
-    def __init__(self, runner: Runner, entries: Sequence[Entry]) -> None:
+    def __init__(self, runner: Runner, entries: Sequence[Entry], portions: Mapping[Entry, Portion]) -> None:
         self._runner = runner
         self._entries = entries
-        paid = [entry for entry in entries if _is_paid(entry.run)]
-        self._portions = dict(zip(paid, runner.budget.divide(len(paid)), strict=True))
+        self._portions = portions
         self._needs: dict[Entry, float] = {}
         """The least that each run which has stopped at its portion needs to go on."""
 
@@ -79,8 +80,16 @@ class _Round:
         wait(threads)
         for thread in threads:
             thread.result()
-        left = self._runner.budget.left
-        return [entry for entry in self._entries if entry in self._needs and left >= self._needs[entry]]
+        going_on = []
+        # The poorest give up first, since what they leave may be enough for the others.
+        for entry in sorted(self._needs, key=lambda entry: self._portions[entry].left - self._needs[entry]):
+            portion = self._portions[entry]
+            if portion.left < self._needs[entry]:
+                portion.close()
+            else:
+                portion.queue_again()
+                going_on.append(entry)
+        return [entry for entry in self._entries if entry in going_on]
 
     def _work_through(self, lanes: deque[list[Entry]]) -> None:
         while not self._runner.stop.is_set:
@@ -112,8 +121,10 @@ class _Round:
         if not portion:
             return
         if attempt and has_stopped_at_a_shared_cap(attempt):
-            self._needs[entry] = max(portion.refused, portion.left + _ROUNDING_DOLLARS)
-        elif attempt and _may_have_open_batches(attempt) and portion.is_capped:
+            self._needs[entry] = portion.refused or portion.left + _ROUNDING_DOLLARS
+            portion.rest()
+            return
+        if attempt and _may_have_open_batches(attempt) and portion.is_capped:
             # The provider goes on with a batch that is no longer waited for, and bills it.
             portion.spend(max(0, portion.left))
         portion.close()

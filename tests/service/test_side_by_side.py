@@ -152,12 +152,12 @@ def test_what_one_model_leaves_of_the_cap_goes_to_the_others(cli, watch, paid):
     ]
 
 
-def test_a_model_that_waits_for_a_place_keeps_its_portion_and_passes_its_rest_back(cli, watch, paid, monkeypatch):
+def test_models_that_follow_one_another_divide_the_cap_as_fairly(cli, watch, paid, monkeypatch):
     monkeypatch.setattr("rolleval.pipeline.side_by_side.MOST_AT_ONCE", 1)
-    result = cli("roll", watch(priced("a", paid), priced("small", paid, limit=2)), "--max-cost", 66, "--json").json()
-    assert bills(paid) == {"a": 60, "small": 6}
-    assert result["complete"]
-    assert [model["asked"] for model in result["models"]] == [60, 6]
+    models = [priced("a", paid), priced("small", paid, limit=2), priced("b", paid)]
+    result = cli("roll", watch(*models), "--max-cost", 48, "--json").json()
+    assert bills(paid) == {"a": 21, "small": 6, "b": 21}
+    assert [model["asked"] for model in result["models"]] == [21, 6, 21]
 
 
 @given(
