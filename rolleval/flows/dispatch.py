@@ -216,7 +216,7 @@ class _Dispatcher:
         taken_over: dict[str, FlowRun] = {}
         for flow_run in live:
             given = flow_run.parameters
-            part = given.get("part")
+            part = str(given.get("part"))
             if part not in missing or given.get("scores") != scores:
                 continue
             allowance = math.inf if given.get("allowance") is None else given["allowance"]
