@@ -18,6 +18,7 @@ from rolleval.flows.prefect_internals import FLOW_RUN_ARGUMENTS, FLOW_RUN_ID_VAR
 from rolleval.processes.children import ChildServer
 from rolleval.service.watch import read_watch
 from testkit.endpoint import StandIn, completion
+from testkit.vllm_stand_in import write_checkpoint
 from tests.support import finish, prefect_call, prefect_records, start, wait_until, write_mera
 
 KEY = "a-key-of-the-worker"
@@ -212,3 +213,29 @@ def test_a_parts_parameters_cannot_lend_a_key_to_another_run_or_lift_the_cap(wat
         for other in (evaluate(limit=1, api_url=elsewhere.url), evaluate(limit=1, model="another")):
             with pytest.raises(InputError, match="another model or judge"):
                 open_part(job.model_copy(update={"run_id": other.run_id}))
+
+
+def test_the_form_sends_a_checkpoint_to_the_pool_and_cancel_reaches_its_part(watch, cli, prefect, pool, tmp_path, vllm):
+    write_checkpoint(tmp_path / "out" / "checkpoint-1", 1, 50)
+    local = {"model": "out/checkpoint-*", "api_url": "", "server_command": vllm.settings["server_command"]}
+    file = watch(local, name=pool, pool=pool, precision=0.2)
+    cli("deploy", file, "--pool", tmp_path / f"{pool}.yaml")
+    form = prefect_call("GET", f"{prefect}/deployments/name/evaluate/{pool}-evaluate").json()
+    parent = prefect_call("POST", f"{prefect}/deployments/{form['id']}/create_flow_run", {}).json()
+    address = f"{prefect}/flow_runs/{parent['id']}"
+
+    def ending():
+        state = prefect_call("GET", address).json()["state"]
+        return state if state["type"] in ("COMPLETED", "FAILED", "CANCELLED", "CRASHED") else None
+
+    with worker(f"rolleval-{pool}"):
+        wait_until(lambda: jobs(prefect, pool) or ending(), every=0.5)
+        prefect_call("POST", f"{address}/set_state", {"state": {"type": "CANCELLING"}})
+        assert wait_until(ending, every=0.5)["type"] == "CANCELLED"
+        assert states(prefect, pool) == ["CANCELLED"]
+        assert not vllm.starts()
+        with worker(pool):
+            prefect_call("POST", f"{address}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})
+            last = wait_until(ending, every=0.5)
+    assert last["type"] == "COMPLETED", last["message"]
+    assert len(vllm.starts()) == 1
