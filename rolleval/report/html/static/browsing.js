@@ -75,18 +75,19 @@ function keepPosition() {
     clearTimeout(scrolling);
     if (!isHeld) history.replaceState({ top: scrollY, folds: folds.map((fold) => fold.open) }, "");
   }
-  history.scrollRestoration = "manual";
-  addEventListener("scroll", () => {
+  function saveWhenSettled() {
     clearTimeout(scrolling);
     scrolling = setTimeout(save, SCROLLING_MILLISECONDS);
-  });
+  }
+  history.scrollRestoration = "manual";
+  addEventListener("scroll", saveWhenSettled);
   for (const name of ["click", "input"]) addEventListener(name, save, { capture: true });
   return {
     // While a list is being loaded, the page is too short for its position to mean anything.
     hold: () => (isHeld = true),
     release() {
       isHeld = false;
-      save();
+      saveWhenSettled();
     },
     restore(saved) {
       folds.forEach((fold, number) => (fold.open = saved.folds[number] ?? fold.open));
@@ -104,7 +105,7 @@ function setUpSamples(data) {
   let state, total = 0, latest = 0, typing, isTyping = false;
 
   function remember(method) {
-    history[method](null, "", PREFIX + state);
+    history[method](history.state, "", PREFIX + state);
     inNavigation.href = PREFIX + state;
     position.release();
   }
