@@ -1,11 +1,16 @@
-"""Real cluster software on loopback: Ray, a one-node Slurm, and a Kubernetes API server."""
+"""Clusters on one machine: Ray, a one-node Slurm, a Kubernetes API server, Prefect workers and network namespaces."""
 
 import getpass
 import os
 import secrets
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 
 from rolleval.pipeline.cluster import ray_pool
 from rolleval.processes.children import HOST, ChildServer, free_port
@@ -97,6 +102,78 @@ def kubernetes_api() -> Iterator[list[str]]:
         kubectl += [f"--certificate-authority={api.scratch}/apiserver.crt", f"--kubeconfig={os.devnull}"]
         wait_for(api, lambda: _output([*kubectl, "get", "--raw", "/readyz"], dict(os.environ)) == "ok")
         yield kubectl
+
+
+@dataclass(frozen=True)
+class Host:
+    """A network namespace whose one link leads to this machine, and no further."""
+
+    name: str
+    gateway: str
+    """This machine's address on that link. It is the same for all hosts of one network."""
+
+    def wrap(self, command: Sequence[str]) -> list[str]:
+        """Return a command line that runs `command` on this host, under the host's own name."""
+        named = ["unshare", "--uts", "sh", "-c", f'hostname {self.name} && exec "$@"', "sh"]
+        return ["ip", "netns", "exec", self.name, *named, *command]
+
+    def cut_off(self) -> None:
+        """Pull the cable. The host's processes live on, and their peers are told nothing."""
+        _ip(f"-netns {self.name} link set uplink down")
+
+
+@contextmanager
+def network_of_hosts(count: int) -> Iterator[list[Host]]:
+    """This needs root. The addresses are from the range that RFC 2544 keeps for tests."""
+    subnet = f"198.18.{secrets.randbelow(256)}"
+    hosts = [Host(f"rolleval{secrets.token_hex(3)}", f"{subnet}.1") for _ in range(count)]
+    with ExitStack() as stack:
+        for number, host in enumerate(hosts, start=2):
+            address = f"{subnet}.{number}"
+            _ip(f"netns add {host.name}")
+            stack.callback(_ip, f"netns delete {host.name}")
+            _ip(f"link add {host.name} type veth peer name uplink netns {host.name}")
+            # A namespace, and so its link, outlives its name while it has a connection that is not yet closed.
+            stack.callback(_ip, f"link delete {host.name}")
+            _ip(f"address add {host.gateway} peer {address} dev {host.name}")
+            _ip(f"link set {host.name} up")
+            _ip(f"-netns {host.name} address add {address} peer {host.gateway} dev uplink")
+            _ip(f"-netns {host.name} link set uplink up")
+            _ip(f"-netns {host.name} link set lo up")
+        yield hosts
+
+
+@contextmanager
+def prefect_worker(
+    pool: str, environment: Mapping[str, str] = {}, *, limit: int | None = None, host: Host | None = None
+) -> Iterator[ChildServer]:
+    """Yields the worker while it is still starting. It takes `limit` flow runs at once, and is killed with them."""
+    with ChildServer() as worker:
+        command = [sys.executable, "-m", "prefect", "worker", "start", "--pool", pool]
+        if limit:
+            command += ["--limit", str(limit)]
+        own = {
+            # A pool's command may name `python`, as it does for a user who has activated the environment.
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PREFECT_HOME": str(worker.scratch),
+            "TMPDIR": str(worker.scratch),
+        }
+        worker.start(host.wrap(command) if host else command, {**os.environ, **own, **environment})
+        try:
+            yield worker
+        finally:
+            _kill_descendants(worker.pid)
+
+
+def _kill_descendants(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _ip(arguments: str) -> None:
+    subprocess.run(["ip", *arguments.split()], check=True)
 
 
 def _output(command: Sequence[str], environment: dict[str, str]) -> str:

@@ -35,19 +35,20 @@ S3Fault = Literal[
 class Relay:
     """Also serves as an HTTP proxy, which sends everything to the one server whatever host is asked for."""
 
-    def __init__(self, target_url: str) -> None:
+    def __init__(self, target_url: str, host: str = HOST) -> None:
         self.requests: Counter[str] = Counter()
         """By method, with S3's listings as LIST."""
         self.heads: list[bytes] = []
         """The first bytes of each connection."""
         self._target_port = urlsplit(target_url).port
+        self._host = host
         self._port = 0
         self._writers: set[asyncio.StreamWriter] = set()
         self._thread = LoopThread()
 
     @property
     def address(self) -> str:
-        return f"http://{HOST}:{self._port}"
+        return f"http://{self._host}:{self._port}"
 
     def __enter__(self) -> Self:
         self._thread.run(self._listen())
@@ -67,7 +68,7 @@ class Relay:
             self._thread.run(self._listen())
 
     async def _listen(self) -> None:
-        self._server = await asyncio.start_server(self._relay, HOST, self._port, backlog=2048)
+        self._server = await asyncio.start_server(self._relay, self._host, self._port, backlog=2048)
         self._port = self._server.sockets[0].getsockname()[1]
 
     async def _close(self) -> None:
