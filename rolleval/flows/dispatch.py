@@ -30,7 +30,7 @@ from rolleval.budget import Budget
 from rolleval.control import Counts, Wait, total_of
 from rolleval.errors import InputError, RollevalError
 from rolleval.flows.prefect_api import has_ui, worker_command
-from rolleval.pipeline.answering.parts import missing_by_part, spent_by_part
+from rolleval.pipeline.answering.parts import missing_by_part, note_plan, spent_by_part
 from rolleval.pipeline.answering.plan import make_plan
 from rolleval.pipeline.answering.spending import spent_or_lost
 from rolleval.pipeline.attempt import Attempt, Placement
@@ -102,6 +102,8 @@ class _Child:
     heard_at: float = field(default_factory=time.monotonic)
     """When its status file last changed, or it was last seen not to have begun, by this process's clock."""
     is_over: bool = False
+    taken_over_at: AttemptStatus | None = None
+    """How far it had got under an earlier parent. This parent's plan has those answers as stored ones."""
     failure: StopReason | None = None
 
     @property
@@ -149,6 +151,7 @@ class _Dispatcher:
             plan = make_plan(Prompts(self._run), shards_of(self._run.manifest), self._control, to_ask=False)
             if not plan:
                 return
+            note_plan(plan, self._control)
             missing = {f"{index}/{count}": prompts for index, prompts in missing_by_part(plan, count).items()}
             self._cancel_strays(live, missing)
             if not missing:
@@ -238,7 +241,7 @@ class _Dispatcher:
         if not live:
             return _Child(part, scores, self._start(part, allowance, scores=scores), earlier_attempt)
         if earlier and earlier.state == "running" and live.state and live.state.is_running():
-            return _Child(part, scores, live, earlier_attempt=None)
+            return _Child(part, scores, live, earlier_attempt=None, taken_over_at=earlier)
         return _Child(part, scores, live, earlier_attempt)
 
     def _start(self, part: str, allowance: float | None, *, scores: bool) -> FlowRun:
@@ -386,8 +389,14 @@ class _Dispatcher:
         child.status = status
         child.heard_at = time.monotonic()
         if status.role == "model" and not child.scores:
+            asked = status.asked
+            failed = status.failed
+            before = child.taken_over_at
+            if before and before.attempt == status.attempt and before.role == "model":
+                asked -= before.asked
+                failed -= before.failed
             # The dollars are left out, since the run's state adds up those of all status files.
-            self._counts[status.attempt] = Counts(asked=status.asked, failed=status.failed, replies=status.asked)
+            self._counts[status.attempt] = Counts(asked=asked, failed=failed, replies=asked)
             self._control.progress.by_role["model"] = total_of(self._counts.values())
 
     def _replace(self, child: _Child, reason: str) -> None:

@@ -39,7 +39,7 @@ class Meter:
         figures = [
             f"{who}{done:,}/{to_ask:,}",
             f"{rows_a_second(rate)} rows/s",
-            f"{clock((progress.to_ask - counts.done) / rate) if rate else '?'} left",
+            f"{clock(max(0, progress.to_ask - counts.done) / rate) if rate else '?'} left",
             f"retries {counts.retries:,}",
             f"acc {counts.correct / counts.scored:.1%}" if counts.scored and progress.role == "model" else "",
             f"{_rounded(counts.tokens)} tokens",

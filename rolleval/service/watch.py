@@ -185,6 +185,13 @@ class WatchFields(Options):
     models: list[dict[str, Any]] = Field(default=[], max_length=MOST_MODELS)
 
 
+_PoolName = Annotated[
+    str,
+    _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,59}", "the name of a Prefect work pool"),
+    _matching(r"(?i)(?!prefect).*", 'a name that does not start with "prefect", which Prefect keeps for itself'),
+]
+
+
 class ModelFields(Options):
     """A `[[models]]` table has these settings besides a run's. All but `name` may also stand at the top of the file."""
 
@@ -192,7 +199,7 @@ class ModelFields(Options):
     api_key: _Secret | None = None
     judge_api_key: _Secret | None = None
     refresh: _Duration | None = None
-    pool: Annotated[str, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,59}", "the name of a Prefect work pool")] | None = None
+    pool: _PoolName | None = None
     parts: Count = Field(default=1, ge=1, le=MOST_PARTS)
     pool_wait: _Duration = timedelta(minutes=5)
 

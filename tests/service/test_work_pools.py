@@ -17,6 +17,8 @@ from rolleval.errors import InputError
 from rolleval.flows.prefect_internals import FLOW_RUN_ARGUMENTS, FLOW_RUN_ID_VARIABLE
 from rolleval.processes.children import ChildServer
 from rolleval.service.watch import read_watch
+from rolleval.store.files import open_store
+from rolleval.store.leaderboards import read_leaderboard
 from testkit.endpoint import StandIn, completion
 from testkit.vllm_stand_in import write_checkpoint
 from tests.support import finish, prefect_call, prefect_records, start, wait_until, write_mera
@@ -80,6 +82,7 @@ class Gate:
     [
         ({"parts": 2}, "parts needs pool"),
         ({"pool": "a/b"}, "must be the name of a Prefect work pool"),
+        ({"pool": "Prefect-gpus"}, "keeps for itself"),
         ({"pool": "gpus", "parts": 0}, "parts"),
         ({"pool": "gpus", "batch": True}, "batch leaves the work to the provider"),
         ({"pool": "gpus", "ray": "auto"}, "two ways to divide"),
@@ -180,6 +183,7 @@ def test_the_rolls_cap_holds_over_all_parts_and_the_judge_is_asked_on_the_pool(
         capped = cli("roll", file, "--max-cost", "4.5", "--json").json()
         assert "cap" in capped["failures"][0]
         assert 0 < len(spent) <= 4
+        assert read_leaderboard(open_store(read_watch(file).store), pool).unfinished[0].done == len(spent)
         done = cli("roll", file, "--json").json()
     assert done["complete"], done["failures"]
     assert len(spent) == 6
