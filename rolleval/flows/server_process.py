@@ -10,6 +10,7 @@ import sys
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import nullcontext, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ _TRIES = 30
 _LONGEST_PAUSE_SECONDS = 0.5
 _BUSY = 503
 
+_is_retry: ContextVar[bool] = ContextVar("is_retry", default=False)
+
 
 def retrying_when_busy(app: App) -> App:
     """Wrap the app so that a request which gets a 503 is tried again.
@@ -38,14 +41,31 @@ def retrying_when_busy(app: App) -> App:
         if scope["type"] != "http":
             await app(scope, receive, send)
             return
+        _is_retry.set(False)
         received: list[Message] = []
         for tries in range(1, _TRIES):
             if await _answer_unless_busy(app, scope, _replaying(received, receive), send):
                 return
+            _is_retry.set(True)
             await asyncio.sleep(random.uniform(0, min(0.02 * tries, _LONGEST_PAUSE_SECONDS)))
         await app(scope, _replaying(received, receive), send)
 
     return serve
+
+
+def _lock_before_reading_on_a_retry() -> None:
+    """Have a request that is tried again take SQLite's write lock first, for which it can wait its turn.
+
+    While several flow runs write their logs, a request that reads before it writes would else be refused every time.
+    """
+    from prefect.server.database.configurations import AioSqliteConfiguration
+
+    begin = AioSqliteConfiguration.begin_transaction
+
+    def begin_transaction(self: AioSqliteConfiguration, session: Any, with_for_update: bool = False) -> Any:
+        return begin(self, session, with_for_update or _is_retry.get())
+
+    AioSqliteConfiguration.begin_transaction = begin_transaction  # type: ignore[method-assign]
 
 
 def _replaying(received: list[Message], receive: Receive) -> Receive:
@@ -124,6 +144,7 @@ def main(host: str, port: str) -> None:
         raise SystemExit(f"This server does not start without a login. Set {STATED_VARIABLE}=user:password.")
     if settings.database.connection_url:
         _keep_database_private(settings.database.connection_url.get_secret_value())
+    _lock_before_reading_on_a_retry()
     app = with_entry_page(retrying_when_busy(server_app()), settings.ui.serve_base)
     gc.freeze()
     gc.enable()

@@ -56,7 +56,26 @@ def test_a_form_is_taken_once_while_the_database_is_busy(server):
             submitted = pool.submit(api.post, f"/deployments/{deployment}/create_flow_run", json={"name": "mine"})
             time.sleep(1)
         assert submitted.result().status_code == 201
-        assert [run["name"] for run in api.post("/flow_runs/filter").json()] == ["mine"]
+        of_deployment = {"deployments": {"id": {"any_": [deployment]}}}
+        assert [run["name"] for run in api.post("/flow_runs/filter", json=of_deployment).json()] == ["mine"]
+
+
+def test_a_flow_run_is_created_while_another_writer_never_rests(server):
+    with (
+        httpx.Client(base_url=f"http://{HOST}:{server.port}/api", auth=LOGIN, timeout=60) as api,
+        ThreadPoolExecutor() as pool,
+        closing(sqlite3.connect(server.scratch / "prefect.db", timeout=60)) as other_writer,
+    ):
+        flow = api.post("/flows/", json={"name": "g"}).json()["id"]
+        deployment = api.post("/deployments/", json={"name": "d", "flow_id": flow}).json()["id"]
+        other_writer.execute("PRAGMA synchronous = OFF")
+        submitted = pool.submit(api.post, f"/deployments/{deployment}/create_flow_run", json={})
+        writes = 0
+        while not submitted.done():
+            writes += 1
+            other_writer.execute(f"PRAGMA user_version = {writes}")
+            time.sleep(0.0005)
+        assert submitted.result().status_code == 201
 
 
 def test_no_route_but_the_health_checks_answers_without_the_login(server):
