@@ -5,9 +5,11 @@ Prefect takes seconds to import, so each function imports what it needs.
 
 import logging
 import re
+import runpy
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from datetime import datetime
 from importlib import import_module
 from typing import Any
 
@@ -19,6 +21,8 @@ TEMPORARY_SERVER_VARIABLES = {"PREFECT__SERVER_EPHEMERAL": "1"}
 FLOW_RUN_ARGUMENTS = ["-m", "prefect.engine"]
 """These start a worker's flow run in one process. The documented command takes three, and so more time and memory."""
 FLOW_RUN_ID_VARIABLE = "PREFECT__FLOW_RUN_ID"
+
+WORKER_ARGUMENTS = ["-c", f"from {__name__} import run_worker; run_worker()", "worker", "start"]
 
 UI_LOGIN_KEY = "prefect-password"
 """Both of Prefect's UIs keep the login in the browser's local storage under this key. They take none from a link."""
@@ -61,6 +65,34 @@ def server_app() -> Any:
     from prefect.server.api.server import create_app
 
     return create_app(final=True)
+
+
+def run_worker() -> None:
+    """Run Prefect's command line, with a process worker that lets a flow run be retried right after Cancel.
+
+    For each flow run that it starts, the worker subscribes to cancellations. The server replays those of the last
+    minute, and the worker kills the new process for the old one's. This one heeds only those that came after Retry.
+    """
+    from prefect._internal.observers import FlowRunCancellingObserver
+    from prefect.runner import _flow_run_executor
+    from prefect.workers import process
+
+    class Observer(FlowRunCancellingObserver):
+        scheduled_at: datetime | None = None
+
+        def _handle_event(self, event: Any) -> None:
+            if not self.scheduled_at or event.occurred > self.scheduled_at:
+                super()._handle_event(event)
+
+    class Context(_flow_run_executor.FlowRunExecutorContext):
+        def create_executor(self, flow_run: Any, *arguments: Any, **options: Any) -> Any:
+            assert isinstance(self._observer, Observer)
+            self._observer.scheduled_at = flow_run.state.timestamp
+            return super().create_executor(flow_run, *arguments, **options)
+
+    vars(_flow_run_executor)["FlowRunCancellingObserver"] = Observer
+    vars(process)["FlowRunExecutorContext"] = Context
+    runpy.run_module("prefect", run_name="__main__")
 
 
 def is_from_the_form(first_message: str | None) -> bool:

@@ -27,7 +27,7 @@ from rolleval.flows.prefect_api import (
     logged_in,
     server_command,
 )
-from rolleval.flows.prefect_internals import FLOW_RUN_ARGUMENTS, FLOW_RUN_ID_VARIABLE
+from rolleval.flows.prefect_internals import FLOW_RUN_ARGUMENTS, FLOW_RUN_ID_VARIABLE, WORKER_ARGUMENTS
 from rolleval.flows.server_process import entry_link
 from rolleval.processes import logins
 from rolleval.processes.children import HOST, ChildServer, environment_without_keys, is_loopback
@@ -121,7 +121,7 @@ def worker(pool_name: str) -> Iterator[ChildServer]:
         # Interrupted flow runs are scheduled again only once the worker has gone, or it would start them at once.
         stack.callback(_schedule_again, interrupted)
         child = stack.enter_context(ChildServer())
-        child.start([sys.executable, "-m", "prefect", "worker", "start", "--pool", pool_name], environment)
+        child.start([sys.executable, *WORKER_ARGUMENTS, "--pool", pool_name], environment)
         stack.callback(lambda: interrupted.extend(_let_flow_runs_save(child)))
         yield child
 
