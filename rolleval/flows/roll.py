@@ -15,7 +15,7 @@ from rolleval.control import Stop
 from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.endings import Ending, ending_of, record_outcome, run_flow
 from rolleval.flows.prefect_api import has_ui
-from rolleval.flows.roll_children import attempt_at, evaluate_as_child, keeping_rest_of_cap
+from rolleval.flows.roll_children import CapLedger, attempt_at, evaluate_as_child, keeping_rest_of_cap
 from rolleval.flows.snapshot import build_as_flow
 from rolleval.flows.ui import page_link, show_card, viewer_address, watch_for_cancellation
 from rolleval.pipeline.attempt import Attempt
@@ -83,11 +83,11 @@ def run_roll(roll: Roll) -> RollResult:
     link = page_link() if has_ui() else None
     notifications: list[Notice] = []
     try:
-        with watch_for_cancellation(roll.stop):
+        with watch_for_cancellation(roll.stop), keeping_rest_of_cap(roll.runner, roll.watch) as ledger:
             for month in roll.months:
                 _build_month(roll, month)
             pin_rows()
-            _evaluate_models(roll)
+            _evaluate_models(roll, ledger)
             notifications = publish(link)
     except Pause:
         # In a paused flow run Prefect refuses every task.
@@ -130,24 +130,27 @@ def _build_month(roll: Roll, month: Month) -> None:
             roll.snapshot_failures.append(f"snapshot {month.build.release}: {error}")
 
 
-def _evaluate_models(roll: Roll) -> None:
+def _evaluate_models(roll: Roll, ledger: CapLedger | None) -> None:
     entries = []
     for job in roll.plan.jobs:
         if job.was_due and job.manifest:
             with _noting_failure(roll, job):
                 run = join_run(open_store(job.model.config.store), job.manifest, job.model.config)
-                evaluate = partial(_evaluate_model, roll, job)
+                evaluate = partial(_evaluate_model, roll, job, ledger)
                 entries.append(Entry(run, evaluate, series=job.model.pattern, is_elsewhere=bool(job.model.pool)))
     if entries:
-        with keeping_rest_of_cap(roll.runner, roll.watch):
-            evaluate_side_by_side(roll.runner, entries)
+        evaluate_side_by_side(roll.runner, entries)
 
 
-def _evaluate_model(roll: Roll, job: ModelJob, portion: Portion | None, takes_gpus: bool) -> Attempt | None:
+def _evaluate_model(
+    roll: Roll, job: ModelJob, ledger: CapLedger | None, portion: Portion | None, takes_gpus: bool
+) -> Attempt | None:
     assert job.manifest
     with _noting_failure(roll, job):
         job.manifest = claim_run(open_store(job.model.config.store), job.manifest)
-        with attempt_at(roll.runner, roll.watch, job.model, job.manifest, portion, takes_gpus=takes_gpus) as attempt:
+        with attempt_at(
+            roll.runner, roll.watch, job.model, job.manifest, ledger, portion, takes_gpus=takes_gpus
+        ) as attempt:
             log.info("%s: run %s.", job.model.name, attempt.run.id)
             evaluate_as_child(roll.runner, attempt, roll.watch, job.model)
         job.result = _with_earlier_attempt(attempt.outcome, job.result if job.failure else None)

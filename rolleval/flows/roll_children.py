@@ -5,6 +5,7 @@ a child is created from its deployment `evaluate`, with labels that say which ru
 """
 
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,14 +15,16 @@ from prefect import Task, get_client
 from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import Abort, ObjectNotFound, PrefectHTTPStatusError
 from prefect.states import Pending
+from pydantic import Field
 
-from rolleval.budget import Portion
-from rolleval.errors import InputError
+from rolleval.budget import Budget, Portion
+from rolleval.errors import InputError, NoSuchRunError
 from rolleval.flows.endings import run_flow
 from rolleval.flows.evaluate import ending_for, evaluate, run_as_flow, run_on_its_page
 from rolleval.flows.prefect_api import has_ui
 from rolleval.flows.prefect_internals import run_as_child
 from rolleval.flows.ui import flow_run_id
+from rolleval.pipeline.answering.spending import spent_or_lost
 from rolleval.pipeline.attempt import Attempt, as_current
 from rolleval.pipeline.prepare import check_models, join_run, record_run
 from rolleval.pipeline.runner import Runner, give_way
@@ -30,7 +33,7 @@ from rolleval.runs.run import Run, open_run
 from rolleval.secrets import is_same_url
 from rolleval.service.roll_plan import with_checkpoints
 from rolleval.service.watch import Watch, WatchedModel
-from rolleval.store.files import open_store, unique_name
+from rolleval.store.files import Store, open_store, unique_name
 from rolleval.store.leases import lease
 from rolleval.store.manifest import Manifest
 from rolleval.tasks.secrets import config_with_keys
@@ -43,11 +46,62 @@ _MODEL_LABEL = "rolleval.model"
 _RUN_LABEL = "rolleval.run"
 
 
+class RunUnderWay(Record):
+    """A run on which a roll's cap is being spent."""
+
+    store: str
+    run_id: str
+    spent_before: float
+
+
 class RestOfCap(Record):
-    """What a roll has left of its cap, for the children that are retried."""
+    """What a roll's flow run has left of its cap, for its later tries and for the children that are retried."""
 
     cap: float
     left: float
+    under_way: list[RunUnderWay] = Field(default_factory=list)
+    """What these runs have spent since is not yet taken from `left`. A process that ends in order leaves none."""
+
+    def spent(self) -> float:
+        dollars = self.cap - self.left
+        for run in self.under_way:
+            with suppress(NoSuchRunError):
+                dollars += max(0, _spent_by(run.store, run.run_id) - run.spent_before)
+        return dollars
+
+
+class CapLedger:
+    """Keeps a roll's `RestOfCap` in the store, so that it is right even if this process is killed."""
+
+    def __init__(self, budget: Budget, store: Store, path: str) -> None:
+        self._budget = budget
+        self._store = store
+        self._path = path
+        self._rest: RestOfCap | None = None
+        self._lock = threading.Lock()
+
+    def enter(self, run: Run) -> None:
+        """Note a run before it spends anything."""
+        entry = RunUnderWay(store=run.store.uri, run_id=run.id, spent_before=_spent_by(run.store.uri, run.id))
+        with self._lock:
+            rest = self._rest or self._rest_now()
+            if all(other.run_id != run.id for other in rest.under_way):
+                rest = rest.model_copy(update={"under_way": [*rest.under_way, entry]})
+                self._store.put_record(self._path, rest)
+                self._rest = rest
+
+    def close(self) -> None:
+        rest = self._rest_now()
+        # A roll with nothing new adds nothing to the store.
+        if self._rest or rest.left < rest.cap:
+            self._store.put_record(self._path, rest)
+
+    def _rest_now(self) -> RestOfCap:
+        return RestOfCap(cap=self._budget.cap or 0, left=self._budget.left)
+
+
+def _spent_by(store: str, run_id: str) -> float:
+    return spent_or_lost(open_run(open_store(store), run_id))
 
 
 @contextmanager
@@ -56,6 +110,7 @@ def attempt_at(
     watch: Watch,
     model: WatchedModel,
     manifest: Manifest,
+    ledger: CapLedger | None,
     portion: Portion | None = None,
     *,
     takes_gpus: bool = True,
@@ -69,6 +124,8 @@ def attempt_at(
     record_run(run)
     takes_gpus = takes_gpus and not model.pool
     with runner.attempt(run, portion=portion) as attempt, runner.in_turn(attempt, run.models, takes_gpus=takes_gpus):
+        if ledger:
+            ledger.enter(run)
         attempt.send_to(watch.placement_of(model))
         yield attempt
 
@@ -115,14 +172,13 @@ def _create_child(run: Run, watch: Watch, model: WatchedModel, *, is_capped: boo
 
 
 @contextmanager
-def keeping_rest_of_cap(runner: Runner, watch: Watch) -> Iterator[None]:
-    """Spend the current roll's cap in this context, and leave the rest of it to the children that are retried."""
+def keeping_rest_of_cap(runner: Runner, watch: Watch) -> Iterator[CapLedger | None]:
+    """Spend what the current flow run's earlier tries have left of its cap, and leave the rest to later ones."""
     if not runner.budget.is_capped or not has_ui():
-        yield
+        yield None
         return
-    roll_id = str(flow_run_id())
-    with _holding_cap(runner, watch, roll_id), _spending_cap(runner, watch, roll_id):
-        yield
+    with _spending_cap(runner, watch, str(flow_run_id())) as ledger:
+        yield ledger
 
 
 def is_a_rolls_model() -> bool:
@@ -141,7 +197,10 @@ def retry_model(watch: Watch, runner: Runner) -> Any:
     if not is_same_url(manifest.config["api_url"] or "", model.config.api_url or ""):
         raise InputError(f"the watch file has another endpoint than run {manifest.run_id} had. Start a new roll.")
     roll_id = labels.get(_CAP_LABEL)
-    with _under_rest_of_cap(runner, watch, roll_id), attempt_at(runner, watch, model, manifest) as attempt:
+    with (
+        _under_rest_of_cap(runner, watch, roll_id) as ledger,
+        attempt_at(runner, watch, model, manifest, ledger) as attempt,
+    ):
         run_on_its_page(attempt)
     runner.stop.is_paused |= attempt.control.stop.is_paused
     return ending_for(attempt.outcome, attempt)
@@ -153,48 +212,41 @@ def _labels() -> dict[str, str]:
 
 
 @contextmanager
-def _under_rest_of_cap(runner: Runner, watch: Watch, roll_id: str | None) -> Iterator[None]:
+def _under_rest_of_cap(runner: Runner, watch: Watch, roll_id: str | None) -> Iterator[CapLedger | None]:
     if not roll_id:
-        yield
+        yield None
         return
     log.info("This run spends what its roll leaves of the cap, so it begins once that roll has ended.")
-    with _holding_cap(runner, watch, roll_id):
-        rest = open_store(watch.store).get_record(_path_of_rest(watch, roll_id), RestOfCap)
-        if not rest:
-            raise InputError("the store no longer says what the roll has left of its cap. Start a new roll.")
-        if runner.stop.is_set:
-            # A stop ends the wait without the lease, so the record is not this run's to write.
-            yield
-            return
-        runner.set_cap(rest.cap, spent=rest.cap - rest.left)
-        with _spending_cap(runner, watch, roll_id):
-            yield
+    with _spending_cap(runner, watch, roll_id) as ledger:
+        yield ledger
 
 
 @contextmanager
-def _holding_cap(runner: Runner, watch: Watch, roll_id: str) -> Iterator[None]:
-    stop = runner.stop
-    with lease(
-        open_store(watch.store),
-        f"cap-{roll_id}",
-        waits=lambda _: True,
-        on_loss=partial(give_way, stop),
-        is_stopped=lambda: stop.is_set,
-    ):
-        yield
+def _spending_cap(runner: Runner, watch: Watch, roll_id: str) -> Iterator[CapLedger | None]:
+    """Wait until no other process spends a roll's cap, and give the runner what is left of it.
 
-
-@contextmanager
-def _spending_cap(runner: Runner, watch: Watch, roll_id: str) -> Iterator[None]:
+    A runner that has a cap keeps its amount, so that a roll can be retried with a higher one.
+    """
     store = open_store(watch.store)
     path = _path_of_rest(watch, roll_id)
-    cap = runner.budget.cap or 0
-    # If this process dies, nobody knows what it has spent, so nothing counts as left.
-    store.put_record(path, RestOfCap(cap=cap, left=0))
-    try:
-        yield
-    finally:
-        store.put_record(path, RestOfCap(cap=cap, left=runner.budget.left))
+    stop = runner.stop
+    on_loss = partial(give_way, stop)
+    with lease(store, f"cap-{roll_id}", waits=lambda _: True, on_loss=on_loss, is_stopped=lambda: stop.is_set):
+        if stop.is_set:
+            # A stop ends the wait without the lease, so the record is not this process's to write.
+            yield None
+            return
+        rest = store.get_record(path, RestOfCap)
+        cap = runner.budget.cap
+        if rest:
+            runner.set_cap(rest.cap if cap is None else cap, spent=rest.spent())
+        elif cap is None:
+            raise InputError("the store no longer says what the roll has left of its cap. Start a new roll.")
+        ledger = CapLedger(runner.budget, store, path)
+        try:
+            yield ledger
+        finally:
+            ledger.close()
 
 
 def _path_of_rest(watch: Watch, roll_id: str) -> str:

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from rolleval.flows.prefect_internals import FLOW_RUN_ARGUMENTS, FLOW_RUN_ID_VARIABLE
+from rolleval.flows.serving import worker
 from rolleval.models.fingerprints import PROBES
 from testkit.endpoint import completion, error
 from testkit.hubs import HuggingFaceStandIn
@@ -325,10 +326,42 @@ def test_one_model_is_cancelled_alone_and_its_retry_spends_what_the_roll_has_lef
         assert children()["b"]["state_type"] == "COMPLETED"
         assert paid.dollars == 1 + 6
 
-        # This is what a worker does after Retry.
-        set_state(children()["a"], "PENDING")
-        variables = {FLOW_RUN_ID_VARIABLE: children()["a"]["id"], "ROLLEVAL_WATCH": str(path)}
-        subprocess.run([sys.executable, *FLOW_RUN_ARGUMENTS], env=os.environ | variables, timeout=240, check=False)
+        # Within a minute of Cancel, the server replays that to the worker.
+        set_state(children()["a"], "SCHEDULED")
+        with worker("rolleval-pair"):
+            wait_until(lambda: children()["a"]["state_type"] in ("FAILED", "CANCELLED", "CRASHED"), 120, every=1)
     assert "Stopped at the cap of $20" in children()["a"]["state"]["message"]
     assert paid.dollars == 20
     assert paid.paid_twice == 0
+
+
+def test_a_flow_run_has_one_cap_over_a_kill_and_a_retry_and_the_next_has_its_own(cli, watch, prefect):
+    def new_flow_run():
+        deployment = prefect_call("GET", f"{prefect}/deployments/name/roll/capped-roll").json()["id"]
+        return prefect_call("POST", f"{prefect}/deployments/{deployment}/create_flow_run", {}).json()["id"]
+
+    def take_up(flow_run):
+        body = {"state": {"type": "PENDING"}, "force": True}
+        prefect_call("POST", f"{prefect}/flow_runs/{flow_run}/set_state", body).raise_for_status()
+        variables = {FLOW_RUN_ID_VARIABLE: flow_run, "ROLLEVAL_WATCH": str(path)}
+        return subprocess.Popen([sys.executable, *FLOW_RUN_ARGUMENTS], env=os.environ | variables)
+
+    with PaidStandIn() as paid:
+        price = {"api_url": paid.url, "price": PRICE, "max_tokens": REPLY_TOKENS, "concurrency": 1}
+        path = watch({"model": "a", **price}, {"model": "b", **price}, name="capped", roll_max_cost=40)
+        assert cli("deploy", path).returncode == 0
+        flow_run = new_flow_run()
+        paid.holds_after = 10
+        with take_up(flow_run) as process:
+            try:
+                wait_until(lambda: paid.held)
+            finally:
+                process.kill()
+        paid.release()
+        take_up(flow_run).wait(240)
+        spent = paid.dollars
+        assert 12 < spent <= 40
+        take_up(flow_run).wait(240)
+        assert paid.dollars == spent
+        take_up(new_flow_run()).wait(240)
+        assert paid.dollars == spent + 40
