@@ -120,7 +120,10 @@ def test_parts_outlive_their_parent_and_a_dead_one_is_run_again(watch, cli, pref
         process_of(jobs(prefect, pool)[0], working).kill()
         gate.is_open.set()
         done = finish(second)
-    assert json.loads(done.stdout)["models"][0]["status"] == "evaluated", done.stdout
+    [model] = json.loads(done.stdout)["models"]
+    assert model["status"] == "evaluated", done.stdout
+    # The parts had got 10 answers before the second roll took them over.
+    assert model["asked"] < 60
     assert states(prefect, pool) == ["CRASHED", "COMPLETED", "COMPLETED"]
     assert len(endpoint.asked) == 60
     # Only the killed part's request in flight is sent again.
