@@ -1,6 +1,7 @@
 """Run a command, and measure its time and the peak memory of each of its processes."""
 
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -45,6 +46,12 @@ def measure(command: Sequence[str], kill_when: Callable[[], bool] = lambda: Fals
         return Measurement(
             process.returncode, seconds, own, max(peaks.values(), default=0), stdout.read(), stderr.read()
         )
+
+
+def run_or_exit(*command: object) -> None:
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{command[:4]} failed:\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}")
 
 
 def exit_status(checks: Mapping[str, bool]) -> int:
