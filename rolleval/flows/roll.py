@@ -115,7 +115,8 @@ def _show_on_the_page(roll: Roll, result: RollResult) -> None:
 
 
 def ending(roll: Roll, result: RollResult) -> Ending[RollResult]:
-    return ending_of(result, roll.stop, None if result.complete else FailedRollError(" ".join(result.failures)))
+    reasons = filter(None, [roll.stop.reason, *result.failures])
+    return ending_of(result, roll.stop, None if result.complete else FailedRollError(" ".join(reasons)))
 
 
 def _build_month(roll: Roll, month: Month) -> None:
