@@ -7,7 +7,7 @@ import logging
 import re
 import runpy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from importlib import import_module
@@ -105,6 +105,21 @@ def is_from_the_form(first_message: str | None) -> bool:
 
 def is_quick_run(first_message: str | None) -> bool:
     return (first_message or "").startswith(_QUICK_RUN_MESSAGE)
+
+
+def lock_before_reading(is_retry: Callable[[], bool]) -> None:
+    """Have a request that is tried again take SQLite's write lock first, for which it can wait its turn.
+
+    While several flow runs write their logs, a request that reads before it writes would else be refused every time.
+    """
+    from prefect.server.database.configurations import AioSqliteConfiguration
+
+    begin = AioSqliteConfiguration.begin_transaction
+
+    def begin_transaction(self: AioSqliteConfiguration, session: Any, with_for_update: bool = False) -> Any:
+        return begin(self, session, with_for_update or is_retry())
+
+    AioSqliteConfiguration.begin_transaction = begin_transaction  # type: ignore[method-assign]
 
 
 def is_generated_name(name: str, first_message: str | None) -> bool:

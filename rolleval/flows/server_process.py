@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rolleval.flows.prefect_api import LOGIN_FILE_VARIABLE
-from rolleval.flows.prefect_internals import UI_LOGIN_KEY, server_app
+from rolleval.flows.prefect_internals import UI_LOGIN_KEY, lock_before_reading, server_app
 from rolleval.processes.logins import STATED_VARIABLE, private_file
 
 Message = MutableMapping[str, Any]
@@ -51,21 +51,6 @@ def retrying_when_busy(app: App) -> App:
         await app(scope, _replaying(received, receive), send)
 
     return serve
-
-
-def _lock_before_reading_on_a_retry() -> None:
-    """Have a request that is tried again take SQLite's write lock first, for which it can wait its turn.
-
-    While several flow runs write their logs, a request that reads before it writes would else be refused every time.
-    """
-    from prefect.server.database.configurations import AioSqliteConfiguration
-
-    begin = AioSqliteConfiguration.begin_transaction
-
-    def begin_transaction(self: AioSqliteConfiguration, session: Any, with_for_update: bool = False) -> Any:
-        return begin(self, session, with_for_update or _is_retry.get())
-
-    AioSqliteConfiguration.begin_transaction = begin_transaction  # type: ignore[method-assign]
 
 
 def _replaying(received: list[Message], receive: Receive) -> Receive:
@@ -144,7 +129,7 @@ def main(host: str, port: str) -> None:
         raise SystemExit(f"This server does not start without a login. Set {STATED_VARIABLE}=user:password.")
     if settings.database.connection_url:
         _keep_database_private(settings.database.connection_url.get_secret_value())
-    _lock_before_reading_on_a_retry()
+    lock_before_reading(_is_retry.get)
     app = with_entry_page(retrying_when_busy(server_app()), settings.ui.serve_base)
     gc.freeze()
     gc.enable()
