@@ -4,9 +4,11 @@ vLLM's route `/tokenize` finds a letter's tokens, and cuts texts into windows th
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from math import fsum, isfinite, nan
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -37,18 +39,25 @@ from rolleval.models.responses import (
     first_choice,
     reinterpret_without_quotes,
 )
+from rolleval.models.shared_text import Scored, Scores, SharedTextScorer, Window
 from rolleval.store.answers import are_logprobs, spellings_of, stored_tokens
+
+log = logging.getLogger(__name__)
 
 # The route does not say which token parts a model's documents, so the usual spellings are tried in turn.
 _DOCUMENT_MARKS = ("<|endoftext|>", "<|begin_of_text|>", "<s>", "<bos>", "<|end_of_text|>", "</s>")
 
 _MOST_BYTES = 256 << 20
 _TOKENIZE = "/tokenize"
+_TOKENIZE_ROW = "/rolleval/tokenize"
+# Each request in flight holds a connection.
+_MOST_TOKENIZE_REQUESTS = 64
 _COMPLETIONS = "/v1/completions"
 # OpenAI's reasoning models refuse a limit of one token, even with their thinking turned off.
 _ROOMY_LIMIT = 16
 _CHAT_TEMPLATE_FIELDS = ("chat_template", "chat_template_kwargs")
-_IF_IT_THINKS = """A reasoning model at OpenAI has them only with --extra-body '{"reasoning_effort": "none"}'"""
+_FIELDS_WITHOUT_EFFECT_ON_TEXT = {"temperature", "max_tokens", *_CHAT_TEMPLATE_FIELDS}
+_IF_IT_THINKS = "A model that thinks first may have them only with --thinking off"
 _FINAL_CAUSES = (Cause.NO_LOGPROBS, Cause.NOTHING_TO_SCORE)
 
 _Spellings = dict[tuple[int, ...], str]
@@ -58,13 +67,6 @@ _Spellings = dict[tuple[int, ...], str]
 class Tokenized(NamedTuple):
     ids: list[int]
     context_length: int
-
-
-class Window(NamedTuple):
-    """Tokens to send as one prompt. Those from `first_scored` on count, and the others are their context."""
-
-    ids: list[int]
-    first_scored: int
 
 
 def tokens_in_response(document: Any) -> Tokenized | None:
@@ -110,17 +112,22 @@ class Tokenizer:
                 self._spellings[letter] = found
         return self._spellings[letter]
 
-    async def windows(self, context: str, options: Sequence[str]) -> list[list[Window]]:
-        """Cut each option, after the context, into the windows whose scored tokens are just the option's.
+    async def windows(
+        self, continuations: Sequence[tuple[str, list[str]]], ids_of: Mapping[str, list[int]]
+    ) -> list[list[Window]]:
+        """Cut each option, after its context, into the windows whose scored tokens are just the option's.
 
-        A token may span the border between the two. So each whole text is tokenized, and all options are scored from
-        the first place where any of them departs from the context's own tokens.
+        A token may span the border between the two. So `ids_of` has the tokens of each whole text, and all options are
+        scored from the first place where any of them departs from the context's own tokens.
         """
-        wholes = [await self._ids(context + option) for option in options]
-        start = len(commonprefix([await self._ids(context), *wholes])) if context else 0  # noqa: RUF071 (not paths)
-        # The first token has a probability only if another precedes it.
-        prefix = self._prefix or ([] if start else await self._mark())
-        return [windows_of(prefix, ids, start, self.most_tokens) for ids in wholes]
+        texts = []
+        for context, options in continuations:
+            wholes = [ids_of[context + option] for option in options]
+            start = len(commonprefix([ids_of[context], *wholes])) if context else 0  # noqa: RUF071 (not paths)
+            # The first token has a probability only if another precedes it.
+            prefix = self._prefix or ([] if start else await self._mark())
+            texts += [windows_of(prefix, ids, start, self.most_tokens) for ids in wholes]
+        return texts
 
     async def _ids(self, text: str) -> list[int]:
         return (await self._tokenize(text, False)).ids
@@ -340,7 +347,20 @@ class LettersClient(_LikelihoodClient):
 
 
 class TextClient(_LikelihoodClient):
-    """Sends all the texts of a row in one request, as token ids, and adds up their `prompt_logprobs`."""
+    """Sends all the texts of a row as token ids, and adds up the log-probabilities of each option's tokens."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._may_tokenize_rows = True
+        self._has_tokenized_a_row = False
+        self._tokenize_requests = asyncio.Semaphore(_MOST_TOKENIZE_REQUESTS)
+        # The CPU server finds shared text by itself.
+        self._is_cpu_server = model.is_local and model.server.backend == "transformers"
+        self._shared_text = None if self._is_cpu_server else SharedTextScorer(self, model.name, self._score_plainly)
+
+    @property
+    def _is_proven(self) -> bool:
+        return self._has_logprobs and (not self._shared_text or self._shared_text.is_settled)
 
     async def _send(self, prompt: Prompt, settings: dict[str, Any]) -> Exchange:
         sent = settings | {"prompt_logprobs": 0}
@@ -348,12 +368,52 @@ class TextClient(_LikelihoodClient):
         if not continuations:
             fault = Fault(Cause.UNFIT_ROW, "the row's pieces, holes and orders do not fit together as a text")
             return Exchange(fault, sent, Allowances())
+        self._give_up_sharing_for_other_fields(settings)
         tokenizer = await self._open_tokenizer()
-        texts = [windows for pair in continuations for windows in await tokenizer.windows(*pair)]
-        body = {"model": self._model.name, "prompt": [window.ids for windows in texts for window in windows], **sent}
-        is_cut = any(len(window.ids) >= tokenizer.most_tokens for windows in texts for window in windows)
-        outcome, allowances = await self.post(body, lambda document: _with_sums(document, texts, is_cut=is_cut))
+        texts = await tokenizer.windows(continuations, await self._tokenize_row(continuations))
+        windows = [window for of_text in texts for window in of_text]
+        score = self._shared_text.score if self._shared_text else self._score_plainly
+        outcome, allowances = await score(windows, sent)
+        if isinstance(outcome, Scores):
+            is_cut = any(len(window.ids) >= tokenizer.most_tokens for window in windows)
+            outcome = _with_sums(outcome, texts, is_cut=is_cut)
         return Exchange(outcome, sent, allowances)
+
+    def _give_up_sharing_for_other_fields(self, settings: dict[str, Any]) -> None:
+        # The routes that share text would drop such a field, and one like `cache_salt` must not be lost.
+        others = sorted(settings.keys() - _FIELDS_WITHOUT_EFFECT_ON_TEXT)
+        if others and self._shared_text:
+            self._shared_text = None
+            log.info("%s: with the field %s, shared text is read again for each option.", self._model.name, others[0])
+
+    async def _score_plainly(self, windows: Sequence[Window], sent: dict[str, Any]) -> Scored:
+        body = {"model": self._model.name, "prompt": [window.ids for window in windows], **sent}
+        if self._is_cpu_server:
+            body["first_scored"] = [window.first_scored for window in windows]
+        return await self.post(body, partial(_scores_in, windows))
+
+    async def _tokenize_row(self, continuations: Sequence[tuple[str, list[str]]]) -> dict[str, list[int]]:
+        """Return the tokens of each context and each whole text. rolleval's own servers give them in one call."""
+        texts = [context for context, _ in continuations if context]
+        texts += [context + option for context, options in continuations for option in options]
+        if self._may_tokenize_rows:
+            body = {"model": self._model.name, "prompts": texts}
+            outcome, _ = await self.post(body, partial(_tokens_by_text, texts), _TOKENIZE_ROW)
+            if isinstance(outcome, dict):
+                self._has_tokenized_a_row = True
+                return outcome
+        ids_of = {}
+        outcomes = await asyncio.gather(*map(self._tokenize_among_others, texts), return_exceptions=True)
+        for text, tokenized in zip(texts, outcomes, strict=True):
+            if isinstance(tokenized, BaseException):
+                raise tokenized
+            ids_of[text] = tokenized.ids
+        self._may_tokenize_rows = self._has_tokenized_a_row
+        return ids_of
+
+    async def _tokenize_among_others(self, text: str) -> Tokenized:
+        async with self._tokenize_requests:
+            return await self._tokenize(text, False)
 
     async def _open_tokenizer(self) -> Tokenizer:
         try:
@@ -414,19 +474,30 @@ def _with_whole_letters(spellings: _Spellings, beginnings: list[tuple[int, ...]]
     return completion and completion._replace(finish_reason="length", logprobs=stored_tokens(tokens))
 
 
-def _with_sums(document: Any, texts: list[list[Window]], *, is_cut: bool) -> Completion | Fault | None:
+def _tokens_by_text(texts: list[str], document: Any) -> dict[str, list[int]] | None:
+    lists = field_of(document, "tokens")
+    if not isinstance(lists, list) or len(lists) != len(texts) or not all(isinstance(ids, list) for ids in lists):
+        return None
+    return dict(zip(texts, lists, strict=True))
+
+
+def _scores_in(windows: Sequence[Window], document: Any) -> Scores | None:
     try:
-        choices = iter(sorted(document["choices"], key=lambda choice: choice["index"]))
-        sums = [fsum(fsum(_scored(window, next(choices))) for window in windows) for windows in texts]
-    except (KeyError, IndexError, TypeError, StopIteration, RuntimeError):
+        choices = sorted(document["choices"], key=lambda choice: choice["index"])
+        sums = [fsum(_scored(window, choices[place])) for place, window in enumerate(windows)]
+    except (KeyError, IndexError, TypeError):
         return None
-    if not all(map(isfinite, sums)):
-        return Fault(Cause.NOTHING_TO_SCORE, NAN_OUTPUTS)
     completion = completion_in(document)
-    if not completion:
-        return None
+    return Scores(sums, completion) if completion else None
+
+
+def _with_sums(scores: Scores, texts: list[list[Window]], *, is_cut: bool) -> Completion | Fault:
+    if not all(map(isfinite, scores.sums)):
+        return Fault(Cause.NOTHING_TO_SCORE, NAN_OUTPUTS)
+    of_windows = iter(scores.sums)
+    sums = [fsum(islice(of_windows, len(windows))) for windows in texts]
     logprobs = {"texts": sums} | ({"is_cut": True} if is_cut else {})
-    return completion._replace(reply=None, finish_reason="length", logprobs=_as_json(logprobs))
+    return scores.completion._replace(reply=None, finish_reason="length", logprobs=_as_json(logprobs))
 
 
 def _scored(window: Window, choice: Any) -> list[float]:

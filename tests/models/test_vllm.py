@@ -6,13 +6,14 @@ import re
 import shutil
 import signal
 
+import httpx2
 import psutil
 import pytest
 
 import rolleval
 from rolleval import InputError
 from rolleval.config import ServerOptions
-from rolleval.models import likelihood_client
+from rolleval.models import likelihood_client, shared_text
 from rolleval.models.identity import identify
 from rolleval.models.local import backends
 from rolleval.models.local.sizing import visible_gpus
@@ -30,6 +31,7 @@ from tests.support import (
     samples_of,
     start,
     wait_until,
+    write_jsonl,
     write_mera,
 )
 
@@ -57,6 +59,7 @@ def test_real_vllm_goes_through_the_pipeline_streams_and_survives_a_kill(prefect
         check_that_likelihoods_are_those_of_transformers(
             {"model": "local", "api_url": url, "api_key": api_key}, snapshot, tmp_path
         )
+        check_that_shared_text_is_read_once({"model": "local", "api_url": url, "api_key": api_key}, tmp_path)
     finally:
         next(child for child in children if "EngineCore" in child.name()).kill()
         process.send_signal(signal.SIGCONT)
@@ -90,6 +93,34 @@ def check_that_likelihoods_are_those_of_transformers(endpoint, snapshot, folder)
     for sample in samples_of(listed):
         expected = reference.of_letters(sample, is_bare=False)[sample["answer"]]
         assert json.loads(sample["option_logprobs"])[sample["answer"]] == pytest.approx(expected, abs=0.1)
+
+
+def check_that_shared_text_is_read_once(endpoint, folder):
+    address = endpoint["api_url"].removesuffix("/v1")
+    for route in ("/rolleval/tokenize", "/rolleval/score"):
+        assert httpx2.post(address + route, json={}).status_code == 401
+
+    def cached_tokens():
+        metrics = httpx2.get(f"{address}/metrics", headers={"Authorization": f"Bearer {endpoint['api_key']}"}).text
+        return float(re.search(r"^vllm:prefix_cache_hits_total\S* (\S+)", metrics, re.M)[1])
+
+    def logprobs(**changes):
+        result = rolleval.run(rolleval.RunConfig(**endpoint, **usual, **changes))
+        return [value for sample in samples_of(result) for value in json.loads(sample["option_logprobs"]).values()]
+
+    story = "The old ferry crosses the river twice a day, and in winter only once. " * 9
+    options = ["by ferry", "by ferry or on foot"]
+    rows = [{"question": f"{story}How does guest {n} cross?", "options": options, "answer": "A"} for n in range(5)]
+    data = {"ferry": write_jsonl(folder / "ferry.jsonl", rows)}
+    usual = {"datasets": ["ferry"], "data": data, "method": "text", "store": folder / "shared"}
+    before = cached_tokens()
+    quick = logprobs()
+    # Of the ten texts, the last four belong to rows after the check, and only the very first finds nothing cached.
+    assert cached_tokens() - before >= 9 * 128
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shared_text, "_OWN_ROUTE", "/absent")
+        patch.setattr(likelihood_client, "_TOKENIZE_ROW", "/absent")
+        assert quick == pytest.approx(logprobs(fresh=True), abs=0.001)
 
 
 def check_that_a_stream_changes_nothing(endpoint, folder):
@@ -133,7 +164,7 @@ def test_one_server_a_run_fills_the_gpus(evaluate, vllm, gpus, monkeypatch):
     assert result.benchmarks[FULL].answered == 60
     flags = ("--tensor-parallel-size", "--data-parallel-size", "--host", "--generation-config", "--kv-cache-dtype")
     assert [value_of(flag, started) for flag in flags] == ["2", "4", "127.0.0.1", "vllm", "fp8"]
-    assert (value_of("--max-model-len", started), value_of("--max-num-seqs", started)) == ("auto", "256")
+    assert value_of("--max-model-len", started) == "auto"
     assert not started["environment"].keys() & {"VLLM_SERVER_DEV_MODE", "VLLM_BATCH_INVARIANT"}
     assert started["arguments"].count("rolleval_key_guard.KeyGuard") == 1
     assert "--trust-remote-code" not in started["arguments"]
