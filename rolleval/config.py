@@ -326,8 +326,8 @@ class ServerOptions(Options):
     """The server to start. auto takes vLLM where it is installed and a GPU is visible."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The number format. auto is that of the weights."""
-    tensor_parallel: Count = Field(default=1, ge=1, le=1024)
-    """GPUs for each replica; the visible GPUs are filled with replicas."""
+    tensor_parallel: Count | None = Field(default=None, ge=1, le=1024)
+    """GPUs for each replica; the visible GPUs are filled with replicas. Default: as many as the weights need."""
     server_command: _Text | None = None
     """A vLLM in another environment, such as /opt/vllm/bin/vllm."""
     server_args: _Text | None = None

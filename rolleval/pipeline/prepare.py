@@ -468,7 +468,9 @@ def _rules_out(stated: SecretStr | None, usual_api_key: str) -> bool:
 
 
 def _refuse_server_options(server: ServerOptions) -> None:
-    stated = list(server.model_dump(exclude_defaults=True))
+    # Stored configs state one GPU, which asks nothing of an API.
+    harmless = {"tensor_parallel"} if server.tensor_parallel == 1 else set()
+    stated = list(server.model_dump(exclude_defaults=True, exclude=harmless))
     if stated:
         raise InputError(f"{flag_of(stated[0])} applies to a local model, not to one behind --api-url")
 

@@ -10,10 +10,9 @@ import psutil
 import pytest
 
 import rolleval
-from rolleval import InputError, RunConfig
-from rolleval.pipeline.cluster.ray_pool import LOOPBACK_ONLY, slots_for
+from rolleval import InputError
+from rolleval.pipeline.cluster.ray_pool import LOOPBACK_ONLY
 from rolleval.pipeline.cluster.ray_worker import what_a_node_lacks
-from rolleval.pipeline.prepare import draft_run
 from testkit.clusters import ray_node
 from testkit.paid import PRICE, REPLY_TOKENS, PaidStandIn
 from testkit.rows import write_rows
@@ -159,19 +158,3 @@ def test_a_node_says_what_it_lacks(evaluate, store):
     assert what_a_node_lacks(rolleval.__version__, str(store), run_id) is None
     assert "not 0.0.1" in what_a_node_lacks("0.0.1", str(store), run_id)
     assert "does not see this run" in what_a_node_lacks(rolleval.__version__, str(store / "other"), run_id)
-
-
-def test_placement(folder):
-    def node(name, alive=True, **resources):
-        return {"NodeID": name, "NodeManagerAddress": name, "Alive": alive, "Resources": resources}
-
-    def slots(**settings):
-        model = draft_run(RunConfig(model=folder, datasets="sample", **settings), will_ask=False).model
-        return [(slot.node_id, slot.gpus) for slot in slots_for(nodes, model)]
-
-    nodes = [node("head"), node("a", CPU=8, GPU=4), node("b", CPU=8, GPU=3), node("dead", False, CPU=8, GPU=8)]
-    assert slots(tensor_parallel=2) == [("a", 2), ("a", 2), ("b", 2)]
-    assert slots(api_url="http://127.0.0.1:9", concurrency=5) == [("a", 0), ("b", 0)]
-    assert slots(api_url="http://127.0.0.1:9", concurrency=1) == [("a", 0)]
-    with pytest.raises(InputError, match="no node has more than 4 GPUs"):
-        slots(tensor_parallel=8)

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolleval.config import ServerOptions
 from rolleval.errors import InputError, install_hint
-from rolleval.models.local.server_args import options_of, split_words
-from rolleval.models.local.sizing import Machine, gpu_gibibytes, parameters_of, sizing_for, visible_gpus
+from rolleval.models.local.server_args import count_in, options_of, split_words
+from rolleval.models.local.shape import Shape, shape_of
+from rolleval.models.local.sizing import Cards, Layout, gpu_gibibytes, layout_for, sizing_for, visible_gpus
 from rolleval.models.local.tensors import EMBEDDING_LAYERS, adapted_layers, tensors_in
 from rolleval.models.local.vllm_weight_check import refusal_before_loading
 from rolleval.models.local.weights import (
@@ -41,10 +42,15 @@ _REQUESTS_ON_A_CPU = 64
 # Ctrl-C waits for the requests in flight, so there are only as many as fill a batch.
 _REQUESTS_IN_BATCHES = {"generate": 32, "letters": 16, "text": 16}
 _FIELDS_ON_A_CPU = ("chat_template_kwargs", "stop", "seed", *SAMPLING_FIELDS)
-# The last one is the outermost, so the guard covers the other's route too.
-_MIDDLEWARE = ("rolleval_architecture.ArchitectureRoute", "rolleval_key_guard.KeyGuard")
+# The last one is the outermost, so the guard covers the others' routes too.
+_MIDDLEWARE = (
+    "rolleval_architecture.ArchitectureRoute",
+    "rolleval_text_routes.TextRoutes",
+    "rolleval_key_guard.KeyGuard",
+)
 # glibc would hand each large tensor back to the system, and fetching it anew takes a third of a pass's time.
 _KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+_TEXT_BLOCK_TOKENS_ON_A_CPU = 32
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 Call = tuple[str, dict[str, Any]]
@@ -88,7 +94,7 @@ def choose_backend(server: ServerOptions, *, ray: str | None = None, constrain: 
     if backend == "transformers":
         for flag, is_given in (
             ("--constrain", constrain),
-            ("--tensor-parallel", server.tensor_parallel > 1),
+            ("--tensor-parallel", (server.tensor_parallel or 1) > 1),
             ("--server-command", server.server_command),
             ("--server-args", server.server_args),
             ("--deterministic", server.deterministic),
@@ -182,82 +188,123 @@ def _lora_targets(adapter: Adapter, method: str) -> list[str]:
 
 def _vllm(model: Model, weights: Weights, arguments: list[str], swap_digest: str | None) -> Launch:
     server = model.server
-    config = model_config(weights)
-    program = split_words(server.server_command, "--server-command") or [_installed_vllm() or ""]
-    found = shutil.which(os.path.expanduser(program[0]))  # noqa: PTH111
-    if not found:
-        if server.server_command:
-            raise InputError(f"--server-command: there is no program {program[0]!r}")
-        raise InputError(f"vLLM is not installed. {install_hint('vllm')}, or name another one with --server-command.")
+    program = _vllm_program(server)
     refusal = refusal_before_loading(weights, model.settings.method)
     if refusal:
         raise InputError(f"{model.record.name} could not be loaded. {refusal}")
     given = options_of(server.server_args)
-    gpus = visible_gpus()
-    replica_gpus = server.tensor_parallel * _number(given, "--pipeline-parallel-size", 1)
-    if gpus and replica_gpus > gpus:
-        raise InputError(f"--tensor-parallel: a replica needs {replica_gpus} GPUs, and only {gpus} can be seen")
-    replicas = _number(given, "--data-parallel-size", max(1, gpus // replica_gpus))
-    if gpus > replicas * replica_gpus:
-        log.warning("Only %d of the %d GPUs will be used.", replicas * replica_gpus, gpus)
+    shape = shape_of(weights, server)
     defaults = _weight_options(weights) | {
         "--served-model-name": BASE_NAME,
         "--generation-config": "vllm",
-        "--tensor-parallel-size": server.tensor_parallel,
-        "--data-parallel-size": replicas,
         # vLLM then takes as much of the context as fits. No row has a say in that, so its compile cache stays valid.
-        "--max-model-len": long_rope_context(config) or "auto",
+        "--max-model-len": long_rope_context(model_config(weights)) or "auto",
+        # No row has an image, and a vision tower would take memory and raise the least size of a batch.
+        "--language-model-only": shape.is_multimodal,
         "--enable-lora": bool(weights.adapter),
         "--max-lora-rank": _lora_rank(weights),
     }
     if not (defaults["--tokenizer"] or "--tokenizer" in given):
         defaults["--tokenizer-revision"] = defaults["--revision"]
-    concurrency = _REQUESTS_ON_A_CPU
-    folders = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("guard"))]
-    environment = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": HOST,
-        # vLLM would otherwise make a reply of NaN, which passes for a wrong answer.
-        "VLLM_RAISE_ON_LOGIT_NANS": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
-    }
+    placement = _on_gpus(model, shape) if visible_gpus() else _without_gpus(model)
+    defaults |= placement.options
+    environment = _vllm_environment(server, Path(program[0]))
     # vLLM's own key leaves routes such as /tokenize and /invocations open to anyone on the machine.
     for middleware in _MIDDLEWARE:
         arguments = [*arguments, "--middleware", middleware]
-    if gpus:
-        machine = Machine(usable_cores(), gpu_gibibytes(), replicas, replica_gpus)
-        api_servers, tokens, sequences, concurrency = sizing_for(machine, parameters_of(config), model.settings.method)
-        # vLLM refuses more sequences than tokens in a batch, so a user who sets either takes both over.
-        if not given.keys() & {"--max-num-batched-tokens", "--max-num-seqs"}:
-            defaults |= {"--max-num-batched-tokens": tokens, "--max-num-seqs": sequences}
-        defaults["--api-server-count"] = api_servers
     if weights.adapter:
         arguments = [*_lora_targets(weights.adapter, model.settings.method), *arguments]
-    if server.deterministic:
-        environment["VLLM_BATCH_INVARIANT"] = "1"
-    if swap_digest and weights.adapter and _number(given, "--api-server-count", 1) > 1:
+    if swap_digest and weights.adapter and (count_in(given, "--api-server-count") or 1) > 1:
         swap_digest = None
     if swap_digest:
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING" if weights.adapter else "VLLM_SERVER_DEV_MODE"] = "1"
         # Each front end would have to be told of an adapter, so vLLM allows only one.
         defaults |= {"--api-server-count": 1} if weights.adapter else {}
-    options = _as_words({flag: value for flag, value in defaults.items() if flag not in given})
+    overridden = {flag.replace("--no-", "--", 1) for flag in given}
+    options = _as_words({flag: value for flag, value in defaults.items() if flag not in overridden})
     return Launch(
-        title=f"vLLM with {counted(replicas, 'replica')} of {counted(replica_gpus, 'GPU')}" if gpus else "vLLM",
-        command=[
-            found,
-            *program[1 : -1 if program[-1] == "serve" else None],
-            "serve",
-            weights.location,
-            *options,
-            *arguments,
-        ],
+        title=placement.title,
+        command=[*program, "serve", weights.location, *options, *arguments],
         served_model=_served_name(weights),
-        concurrency=concurrency,
+        concurrency=placement.concurrency,
         key_variable="VLLM_API_KEY",
         environment=environment,
         swap_digest=swap_digest,
     )
+
+
+def _vllm_program(server: ServerOptions) -> list[str]:
+    """Return the words that come before `serve` in vLLM's command."""
+    program = split_words(server.server_command, "--server-command") or [_installed_vllm() or ""]
+    found = shutil.which(os.path.expanduser(program[0]))  # noqa: PTH111
+    if found:
+        return [found, *program[1 : -1 if program[-1] == "serve" else None]]
+    if server.server_command:
+        raise InputError(f"--server-command: there is no program {program[0]!r}")
+    raise InputError(f"vLLM is not installed. {install_hint('vllm')}, or name another one with --server-command.")
+
+
+def _vllm_environment(server: ServerOptions, program: Path) -> dict[str, str]:
+    modules = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("guard"))]
+    # vLLM turns FlashInfer off unless it finds `ninja`, which is installed beside it.
+    programs = [os.environ.get("PATH"), str(program.parent.absolute()), str(program.resolve().parent)]
+    environment = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": HOST,
+        # vLLM would otherwise make a reply of NaN, which passes for a wrong answer.
+        "VLLM_RAISE_ON_LOGIT_NANS": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, modules)),
+        "PATH": os.pathsep.join(dict.fromkeys(filter(None, programs))),
+    }
+    if server.deterministic:
+        environment["VLLM_BATCH_INVARIANT"] = "1"
+    return environment
+
+
+class _Placement(NamedTuple):
+    """The part of vLLM's launch that depends on the machine."""
+
+    title: str
+    options: dict[str, object]
+    concurrency: int
+
+
+def _on_gpus(model: Model, shape: Shape) -> _Placement:
+    cards = Cards(visible_gpus(), gpu_gibibytes())
+    layout = layout_for(shape, cards, model.server)
+    if layout.gpus < cards.gpus:
+        log.warning("Only %d of the %d GPUs will be used.", layout.gpus, cards.gpus)
+    sizing = sizing_for(shape, layout, cards.gibibytes, usable_cores(), model.settings.method)
+    options = _layout_options(layout)
+    if sizing.api_servers != layout.replicas:
+        options["--api-server-count"] = sizing.api_servers
+    options["--max-num-batched-tokens"] = sizing.batched_tokens
+    options["--max-num-seqs"] = sizing.sequences
+    # vLLM refuses more sequences than tokens in a batch.
+    users_tokens = "".join(options_of(model.server.server_args).get("--max-num-batched-tokens", []))
+    if sizing.sequences and users_tokens.isdecimal():
+        options["--max-num-seqs"] = min(sizing.sequences, int(users_tokens))
+    title = f"vLLM with {counted(layout.replicas, 'replica')} of {counted(layout.gpus_a_replica, 'GPU')}"
+    return _Placement(title, options, sizing.requests)
+
+
+def _without_gpus(model: Model) -> _Placement:
+    """Place a vLLM that runs on a CPU, or on devices that `nvidia-smi` does not show."""
+    options = _layout_options(Layout(tensor=model.server.tensor_parallel or 1))
+    if model.settings.method == "text":
+        # The prefix cache shares only whole blocks, and the CPU build's own are half of a prompt with five shots.
+        options["--block-size"] = _TEXT_BLOCK_TOKENS_ON_A_CPU
+    return _Placement("vLLM", options, _REQUESTS_ON_A_CPU)
+
+
+def _layout_options(layout: Layout) -> dict[str, object]:
+    sizes = {
+        "--tensor-parallel-size": layout.tensor,
+        "--pipeline-parallel-size": layout.pipeline,
+        "--data-parallel-size": layout.replicas,
+    }
+    options: dict[str, object] = {flag: size for flag, size in sizes.items() if size > 1}
+    return options | {"--enable-expert-parallel": layout.has_whole_experts}
 
 
 def _transformers(model: Model, weights: Weights, arguments: list[str], swap_digest: str | None) -> Launch:
@@ -295,10 +342,3 @@ def _transformers(model: Model, weights: Weights, arguments: list[str], swap_dig
 def _installed_vllm() -> str | None:
     """Find vLLM's program. vLLM is never imported: its dependencies clash with Prefect's, so it may live elsewhere."""
     return shutil.which("vllm", path=str(Path(sys.executable).parent)) or shutil.which("vllm")
-
-
-def _number(options: dict[str, list[str]], flag: str, default: int) -> int:
-    value = "".join(options.get(flag, [str(default)]))
-    if not value.isdecimal() or not int(value):
-        raise InputError(f"--server-args: {flag} must be a whole number from 1 up")
-    return int(value)

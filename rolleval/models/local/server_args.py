@@ -67,6 +67,16 @@ def options_of(server_args: str | None) -> dict[str, list[str]]:
     return options
 
 
+def count_in(options: dict[str, list[str]], flag: str) -> int | None:
+    """Return the whole number that the user has given to a flag, if any."""
+    if flag not in options:
+        return None
+    value = "".join(options[flag])
+    if not value.isdecimal() or not int(value):
+        raise InputError(f"--server-args: {flag} must be a whole number from 1 up")
+    return int(value)
+
+
 def answer_changing(server_args: str | None) -> dict[str, str]:
     """Return the options that can change answers. A file or folder, such as a chat template, stands for its content."""
     return {

@@ -21,6 +21,8 @@ from rolleval.budget import Role
 from rolleval.config import Part
 from rolleval.control import Control, total_of
 from rolleval.errors import InputError, RollevalError, WorkerLostError
+from rolleval.models.local.shape import shape_of
+from rolleval.models.local.sizing import Cards, gpus_for_a_server, installed_gpu_gibibytes
 from rolleval.models.model import Model, share_of_limits
 from rolleval.models.retries import Workload
 from rolleval.pipeline.cluster.ray_worker import BudgetKeeper, Worker, WorkerStatus, what_a_node_lacks
@@ -90,23 +92,39 @@ class Slot:
     gpus: int
 
 
-def slots_for(nodes: Sequence[Mapping[str, Any]], model: Model) -> list[Slot]:
-    """Make a slot of each group of GPUs or, for an API or a cluster without GPUs, of each node."""
-    alive = [node for node in nodes if node["Alive"]]
-    group = model.server.tensor_parallel
-    gpus = [int(node["Resources"].get("GPU", 0)) for node in alive]
-    if not (model.is_local and any(gpus)):
+def slots_for(nodes: Sequence[Mapping[str, Any]], model: Model, gibibytes: Mapping[str, float]) -> list[Slot]:
+    """Make a slot of each group of GPUs or, for an API or a cluster without GPUs, of each node.
+
+    `gibibytes` has the memory of one GPU by the id of its node. A node that cannot hold the model is left out.
+    """
+    weights = model.record.weights
+    if not (weights and _with_gpus(nodes)):
+        alive = [node for node in nodes if node["Alive"]]
         # A head that offers no CPUs is there only to coordinate.
         working = [node for node in alive if node["Resources"].get("CPU")] or alive
         most = None if model.is_local else model.limits.concurrency
         return [Slot(node["NodeID"], node["NodeManagerAddress"], 0) for node in working[:most]]
-    if max(gpus) < group:
-        raise InputError(f"--tensor-parallel {group}: no node has more than {max(gpus)} GPUs")
-    return [
-        Slot(node["NodeID"], node["NodeManagerAddress"], group)
-        for node, count in zip(alive, gpus, strict=True)
-        for _ in range(count // group)
-    ]
+    shape = shape_of(weights, model.server)
+    slots = []
+    refusals = []
+    for node in _with_gpus(nodes):
+        cards = Cards(int(node["Resources"]["GPU"]), gibibytes.get(node["NodeID"], 0))
+        try:
+            group = gpus_for_a_server(shape, cards, model.server)
+        except InputError as error:
+            refusals.append((cards, f"On {node['NodeManagerAddress']}, {error}"))
+        else:
+            slots += [Slot(node["NodeID"], node["NodeManagerAddress"], group)] * (cards.gpus // group)
+    if not slots:
+        _, of_the_largest = max(refusals)
+        raise InputError(f"no Ray node can hold {model.record.name}. {of_the_largest}")
+    for _, refusal in refusals:
+        log.warning("A Ray node is left out. %s", refusal)
+    return slots
+
+
+def _with_gpus(nodes: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    return [node for node in nodes if node["Alive"] and node["Resources"].get("GPU", 0) >= 1]
 
 
 def _start_head(server: ChildServer) -> str:
@@ -180,7 +198,8 @@ class RayPool:
         # Ray reads some environment variables on import, so `ray_cluster` sets them first and then yields the module.
         self._ray = self._stack.enter_context(ray_cluster(address))
         self._pool = self._ray.util.ActorPool([])
-        slots = slots_for(self._ray.nodes(), self._run.model)[:most_workers]
+        nodes = self._ray.nodes()
+        slots = slots_for(nodes, self._run.model, self._gpu_gibibytes(nodes))[:most_workers]
         self._check_nodes(slots)
         self._control.progress.phase = "loading"
         budget = self._control.budget
@@ -242,6 +261,18 @@ class RayPool:
                 self._control.budget.spend(self._left_before - left)
                 self._control.budget.lost += lost
                 self._ray.kill(self._keeper)
+
+    def _gpu_gibibytes(self, nodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        """Ask the nodes for their GPUs' memory, which Ray does not record."""
+        ask = self._ray.remote(installed_gpu_gibibytes)
+        node_ids = [node["NodeID"] for node in _with_gpus(nodes)] if self._run.model.is_local else []
+        answers = {node_id: ask.options(**self._options_on(node_id)).remote() for node_id in node_ids}
+        gibibytes = {}
+        for node_id, answer in answers.items():
+            # The check of the nodes comes next, and says why one cannot run rolleval.
+            with suppress(self._ray.exceptions.RayError):
+                gibibytes[node_id] = self._ray.get(answer)
+        return gibibytes
 
     def _check_nodes(self, slots: list[Slot]) -> None:
         nodes = {slot.node_id: slot.address for slot in slots}

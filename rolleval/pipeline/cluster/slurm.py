@@ -12,6 +12,8 @@ from string import Template
 
 from rolleval.config import JUDGE_KEY_VARIABLE, MODEL_KEY_VARIABLE, Limits, Part, RunConfig
 from rolleval.errors import InputError, StoreError
+from rolleval.models.local.shape import shape_of
+from rolleval.models.local.sizing import Cards, gpus_for_a_server, least_gpus
 from rolleval.models.local.weights import download_weights
 from rolleval.models.model import Model, share_of_limits
 from rolleval.pipeline.cluster.slurm_options import SlurmOptions
@@ -25,6 +27,8 @@ from rolleval.text import excerpt
 
 _TEMPLATE = Path(__file__).with_name("slurm_templates") / "job.sbatch"
 _OF_PARTS_ONLY = ("array", "dependency", "error", "job-name", "output")
+# A login node has no GPU to ask, and Slurm does not record their memory.
+_USUAL_NODE = Cards(gpus=8, gibibytes=80)
 _SCORING_RESOURCES: dict[str, str | None] = {"cpus-per-task": "2", "mem": "2G", "time": "1:00:00"}
 
 
@@ -55,7 +59,7 @@ def submit_to_slurm(config: RunConfig, options: SlurmOptions, *, dry_run: bool) 
     if has_local_model and options.gpus != 0 and config.backend == "auto":
         # "auto" chooses by this machine's GPUs, and a login node has none.
         config = config.model_copy(update={"backend": "vllm"})
-    if options.gpus and options.gpus < config.tensor_parallel:
+    if options.gpus and options.gpus < (config.tensor_parallel or 1):
         raise InputError(f"--gpus {options.gpus} is fewer than --tensor-parallel {config.tensor_parallel}")
     if options.setup and not Path(options.setup).expanduser().is_file():
         raise InputError(f"--setup: there is no file {options.setup}")
@@ -94,7 +98,7 @@ def _scripts(run: Run, options: SlurmOptions, logs: Path) -> tuple[str, str]:
     extra = dict(option.removeprefix("--").partition("=")[::2] for option in options.sbatch)
 
     def resources_for(model: Model) -> dict[str, str | None]:
-        gpus = model.server.tensor_parallel if options.gpus is None else options.gpus
+        gpus = _gpus_for(model, options)
         # Where only the judge is local, --gpus is meant for the judge.
         if not model.is_local and (options.gpus is None or any(other.is_local for other in run.models)):
             gpus = 0
@@ -137,6 +141,22 @@ def _scripts(run: Run, options: SlurmOptions, logs: Path) -> tuple[str, str]:
         "Judges and scores a rolleval run once its parts have ended, or says which rows are missing.",
         {**of_merge, **merge_resources, "partition": options.merge_partition or options.partition},
     )
+
+
+def _gpus_for(model: Model, options: SlurmOptions) -> int:
+    """Return the GPUs for a job, and refuse a model that cannot fit in them as far as their memory is known."""
+    weights = model.record.weights
+    if not weights or options.gpus == 0:
+        return options.gpus or 0
+    if options.gpus and not options.gpu_memory:
+        return options.gpus
+    most = options.gpus or max(_USUAL_NODE.gpus, least_gpus(model.server))
+    cards = Cards(most, options.gpu_memory or _USUAL_NODE.gibibytes)
+    try:
+        needed = gpus_for_a_server(shape_of(weights, model.server), cards, model.server)
+    except InputError as error:
+        raise InputError(f"{error}\nA node is taken to have {cards}. --gpus and --gpu-memory say otherwise.") from None
+    return options.gpus or needed
 
 
 def _submit(run: Run, part_script: str, merge_script: str) -> tuple[str, str]:

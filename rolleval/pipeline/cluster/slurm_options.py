@@ -13,7 +13,9 @@ class SlurmOptions(Options):
     parts: int = Field(default=1, ge=1, le=4096)
     """The number of jobs in the array."""
     gpus: int | None = Field(default=None, ge=0)
-    """GPUs for each job. Default: --tensor-parallel for a local model, 0 for an API."""
+    """GPUs for each job. Default: those of one replica for a local model, 0 for an API."""
+    gpu_memory: float | None = Field(default=None, gt=0, le=100_000)
+    """The GiB of each GPU, from which a replica's GPUs are worked out. Default: 80."""
     cpus: int | None = Field(default=None, ge=1)
     """CPUs for each job. Default: 4 for each GPU, and at least 2."""
     mem: str | None = None
