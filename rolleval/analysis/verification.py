@@ -18,7 +18,7 @@ from rolleval.errors import DamagedFileError, InputError, MissingFileError
 from rolleval.results import STATUSES, PartResult, Problem, Record, RunResult, Verification
 from rolleval.store import batches, datasets, parquet
 from rolleval.store.answer_files import check_types, key_array
-from rolleval.store.answers import Answer, EpochRecord
+from rolleval.store.answers import Answer, ContextRecord, EpochRecord
 from rolleval.store.attempts import LossRecord
 from rolleval.store.checks import CheckRecord, Fingerprint, KeyCheck, OutageNote
 from rolleval.store.files import Store
@@ -33,6 +33,7 @@ _RECORDS: dict[str, type[Record]] = {
     r"datasets/[^/]+/pins/.+": PinnedSubset,
     r"datasets/[^/]+/listings/.+": datasets.Listing,
     r"answers/[^/]+/epoch-.+": EpochRecord,
+    r"answers/[^/]+/context-.+": ContextRecord,
     r"answers/[^/]+/fingerprint-.+": Fingerprint,
     r"answers/[^/]+/outage-.+": OutageNote,
     r"runs/[^/]+/checks/.+": CheckRecord,

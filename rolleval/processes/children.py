@@ -12,7 +12,9 @@ from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from signal import SIGKILL
-from typing import Self
+from typing import NamedTuple, Self
+
+import psutil
 
 from rolleval.text import printable
 
@@ -31,6 +33,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def lines_of(output: bytes) -> list[str]:
+    return [printable(line.strip()) for line in output.decode(errors="replace").splitlines() if line.strip()]
+
+
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
@@ -39,6 +45,15 @@ def is_loopback(host: str) -> bool:
 
 def environment_without_keys() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _SECRET_VARIABLE.fullmatch(name)}
+
+
+class Activity(NamedTuple):
+    """What a server's processes have done so far."""
+
+    pids: frozenset[int]
+    cpu_seconds: float
+    moved_bytes: int
+    """The bytes that they have read, written or hold in memory."""
 
 
 class ChildServer:
@@ -98,9 +113,29 @@ class ChildServer:
 
     def log_lines(self) -> list[str]:
         """Return the last lines of the server's output."""
-        size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
-        return [printable(line.strip()) for line in tail.decode(errors="replace").splitlines() if line.strip()]
+        return lines_of(self.log_bytes(max(0, self.log_size - _LOG_TAIL_BYTES), _LOG_TAIL_BYTES))
+
+    @property
+    def log_size(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+    def log_bytes(self, start: int, count: int) -> bytes:
+        return os.pread(self._log.fileno(), count, start)
+
+    def activity(self) -> Activity:
+        processes = []
+        with suppress(psutil.Error):
+            processes = psutil.Process(self.pid).children(recursive=True)
+        cpu_seconds = 0.0
+        moved_bytes = 0
+        for process in processes:
+            # A process may end meanwhile, and only Linux counts what one reads and writes.
+            with suppress(psutil.Error, AttributeError, ValueError):
+                cpu_seconds += sum(process.cpu_times()[:2])
+                moved_bytes += process.memory_info().rss
+                counters = process.io_counters()
+                moved_bytes += counters.read_chars + counters.write_chars + counters.read_bytes
+        return Activity(frozenset(process.pid for process in processes), cpu_seconds, moved_bytes)
 
     def why_it_exited(self) -> str:
         """Say why the server exited, with its exit status and the last error in its log."""

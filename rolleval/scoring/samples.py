@@ -27,7 +27,7 @@ from rolleval.scoring.scorers import SampleScore, scorer_for
 from rolleval.scoring.symptoms import Symptoms
 from rolleval.store import parquet, runs
 from rolleval.store.answer_files import AnswerSource, OnDamage, StoredAnswers
-from rolleval.store.answers import Answer, Partition, lowered_limit
+from rolleval.store.answers import Answer, Partition, ServerReport, lowered_limit
 from rolleval.store.parquet import in_chunks, text_bytes
 from rolleval.store.run_tables import unscored_where
 
@@ -248,11 +248,13 @@ class _ShardScorer:
         answers = self._not_yet_used(asked.answer for asked in chunk)
         self.scores.usage.add(partition, answers, self._shared_keys)
         self._note_answers(answers)
+        self._note_servers("model", answers)
         for prompt, _, outcome in chunk:
             if outcome:
                 verdicts = self._not_yet_used(outcome.tries)
                 shared = {verdict.key for verdict in verdicts} if prompt.key in self._shared_keys else set()
                 self.scores.judge_usage.add(partition, verdicts, shared)
+                self._note_servers("judge", verdicts)
 
     def _not_yet_used(self, answers: Iterable[Answer | None]) -> list[Answer]:
         by_key = {answer.key: answer for answer in answers if answer and answer.key not in self._used}
@@ -275,6 +277,15 @@ class _ShardScorer:
         for answer in first_used:
             if answer.outcome != "reply":
                 self.scores.note(answer.outcome, answer.error)
+
+    def _note_servers(self, role: str, answers: list[Answer]) -> None:
+        for stored, limiting in {(a.server_report, a.limiting_context) for a in answers if a.server_report}:
+            report = ServerReport.model_validate_json(stored)
+            for warning in report.warnings:
+                self.scores.note(f"{role}_server_warning", warning)
+            if report.context_tokens:
+                name = f"{role}_limiting_context" if limiting else f"{role}_context"
+                self.scores.note(name, f"{report.context_tokens} {report.whole_context_tokens or 0}")
 
     def _note_symptoms(
         self, shard: Shard, prompts: Sequence[Prompt], answers: Sequence[Answer | None], scores: list[SampleScore]

@@ -72,6 +72,8 @@ def score_warnings(
         *_about_sampling(manifest, evidence.has_default_temperature(manifest)),
         *_about_settings(seen, manifest),
         *_about_the_endpoint(manifest, evidence),
+        *_about_a_local_server(seen, "model"),
+        *_about_a_local_server(seen, "judge"),
         *(
             f"{path} was damaged. It has been moved to damaged/, and was not used."
             for path in run.store.set_aside_paths
@@ -283,6 +285,21 @@ def _about_errors(results: _Results, seen: _Seen, is_complete: bool) -> Iterator
             if status == "failed" and example and not (is_complete or any(r.unasked for r in results.values())):
                 advice = f" If they always fail, {for_the_reader('resume', 'press Retry')} with {accepting}."
             yield f"Some rows {meaning}: {shares}.{advice}{example}"
+
+
+def _about_a_local_server(seen: _Seen, role: str) -> Iterator[str]:
+    def contexts(name: str) -> list[tuple[int, ...]]:
+        return [tuple(map(int, note.split())) for note in seen.get(f"{role}_{name}", [])]
+
+    # A smaller context of an earlier run no longer matters once all that it limited has been asked again.
+    context, whole = min(contexts("limiting_context"), default=max(contexts("context"), default=(0, 0)))
+    if context < whole:
+        yield (
+            f"The {role}'s server had room for a context of only {context:,} of its {whole:,} tokens. With more GPU "
+            "memory, a rerun asks again whatever that has cut or rejected."
+        )
+    for warning in seen.get(f"{role}_server_warning", []):
+        yield f"The {role}'s server warned: {warning}"
 
 
 def _about_settings(seen: _Seen, manifest: Manifest) -> Iterator[str]:

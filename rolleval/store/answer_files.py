@@ -22,7 +22,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 from rolleval.errors import DamagedFileError, MissingFileError, StoreError
 from rolleval.providers import Finish, finish_of
 from rolleval.store import parquet
-from rolleval.store.answers import Answer, Charge, Partition, State, lowered_limit
+from rolleval.store.answers import BY_CONTEXT, Answer, Charge, Partition, State, lowered_limit
 from rolleval.store.files import Store, is_remote
 from rolleval.store.legacy import is_miscounted
 from rolleval.store.parquet import in_chunks, slices, text_bytes
@@ -37,12 +37,16 @@ T = TypeVar("T")
 
 _READERS = 8
 _KEPT_BYTES = 16 << 20
-_INDEXED_COLUMNS = ("key", "outcome", "run_id", "created_at", "finish_reason", "completion_tokens", "settings", "sent")
+_INDEXED_COLUMNS = (
+    *("key", "outcome", "run_id", "created_at", "finish_reason", "prompt_tokens", "completion_tokens"),
+    *("settings", "sent", "limiting_context"),
+)
 _ENTRY = np.dtype(
     [
         ("key", "S16"),
         ("rank", "i1"),
         ("cut_at", "i4"),
+        ("context", "i4"),
         ("time", "i8"),
         ("file", "i4"),
         ("row", "i4"),
@@ -209,7 +213,8 @@ class AnswerIndex:
     """Finds the one answer that counts for each cache key in a partition.
 
     The earliest reply wins, but one that a lowered limit has cut gives way to one that had more room. Without a reply,
-    this run's latest rejection or failure wins. What an earlier release took for a reply, and was a fault, is ignored.
+    this run's latest rejection or failure wins. Another run's rejection counts only if a local model's context had no
+    room for the prompt. What an earlier release took for a reply, and was a fault, is ignored.
     """
 
     def __init__(self, store: Store, partition: Partition, run_id: str, on_damage: OnDamage = "set aside") -> None:
@@ -223,7 +228,8 @@ class AnswerIndex:
     def find(self, keys: Keys) -> NDArray[np.void]:
         """Return each cache key's `state`, the `time` of its answer, and whether this run asked for it (`by_run`).
 
-        `cut_at` is the lowered limit that has cut the reply, or 0.
+        `cut_at` is the lowered limit that has cut the reply, or 0. `context` is the context that has limited the
+        answer, or 0.
         """
         positions = np.searchsorted(self._keys, keys)
         return self._winners[np.where(self._winners["key"][positions] == keys, positions, -1)]
@@ -278,8 +284,10 @@ class AnswerIndex:
             if entries is not None:
                 entries["file"] = number
         entries = np.concatenate([np.empty(0, _ENTRY), *(entries for entries in found if entries is not None)])
-        order = np.where(entries["state"] == State.REPLIED, entries["time"], -entries["time"])
-        entries = entries[np.lexsort((order, -entries["cut_at"], entries["rank"], entries["key"]))]
+        is_reply = entries["state"] == State.REPLIED
+        order = np.where(is_reply, entries["time"], -entries["time"])
+        context = np.where(is_reply, entries["context"], 0)
+        entries = entries[np.lexsort((order, -context, -entries["cut_at"], entries["rank"], entries["key"]))]
         self._keys, first = np.unique(entries["key"], return_index=True)
         # The extra entry at the end stands for every cache key that is not in the partition.
         self._winners = np.concatenate([entries[first], np.zeros(1, _ENTRY)])
@@ -333,12 +341,17 @@ class AnswerIndex:
         if len(cut):
             requests = table.select(["settings", "sent"]).take(cut).to_pydict().values()
             entries["cut_at"][cut] = list(map(lowered_limit, *requests))
+        # A reply that was cut without a limit has filled the context, so its tokens stand in for the column.
+        tokens = _numbers(table["prompt_tokens"]) + _numbers(table["completion_tokens"])
+        stated = _numbers(table["limiting_context"])
+        entries["context"] = np.select([stated != 0, entries["cut_at"] == BY_CONTEXT], [stated, tokens], 0)
+        entries["cut_at"][replied & (stated != 0)] = BY_CONTEXT
         entries["rank"] = np.select(
             [entries["cut_at"] != 0, replied, by_run & (rejected | failed), rejected | failed], [1, 0, 2, 3], 4
         )
         entries["row"] = np.arange(len(table))
         entries["state"] = np.select(
-            [replied, by_run & rejected, by_run & failed, rejected],
+            [replied, (by_run | (stated != 0)) & rejected, by_run & failed, rejected],
             [State.REPLIED, State.REJECTED, State.FAILED, State.REJECTED_EARLIER],
             State.MISSING,
         )

@@ -73,6 +73,25 @@ class Answer(NamedTuple):
     """What the endpoint said that the answer cost."""
     listed_dollars: float | None = None
     """Failing that, what the list of prices made of it when it arrived."""
+    server_report: str | None = None
+    """The `ServerReport` of the local server that gave the answer, as JSON."""
+    limiting_context: int | None = None
+    """That server's context in tokens, if it has cut the reply, split a text, or had no room for the prompt."""
+
+
+class ServerReport(Record):
+    """What bears on the scores of a local server's answers."""
+
+    context_tokens: int | None = None
+    whole_context_tokens: int | None = None
+    """The context that the server would have had with enough memory."""
+    warnings: tuple[str, ...] = ()
+
+
+class ContextRecord(Record):
+    """The context that a local model's server had at its last start with some options and GPUs."""
+
+    tokens: int
 
 
 class Charge(NamedTuple):

@@ -41,6 +41,8 @@ _OF_THE_COST = {
     "listed_dollars": pa.float64(),
 }
 
+_OF_A_LOCAL_SERVER = {"server_report": pa.string(), "limiting_context": pa.int32()}
+
 ROWS = pa.schema(
     [
         ("row_id", pa.int64()),
@@ -80,6 +82,7 @@ ANSWERS = pa.schema(
         ("logprobs", pa.string()),
         ("imported_from", pa.string()),
         *_OF_THE_COST.items(),
+        *_OF_A_LOCAL_SERVER.items(),
     ]
 )
 
@@ -100,6 +103,7 @@ _ADDED_LATER = {
     "imported_from": pa.string(),
     **_OF_THE_METHOD,
     **_OF_THE_COST,
+    **_OF_A_LOCAL_SERVER,
 }
 """Files of earlier releases lack these columns, which are read as null."""
 

@@ -114,8 +114,9 @@ def test_two_nodes_with_one_killed_give_a_single_process_scores(prefect, evaluat
 
 
 def test_each_group_of_gpus_gets_one_server_and_an_unreachable_store_is_refused(
-    prefect, vllm, rows, store, bucket_on_moto
+    prefect, vllm, rows, store, bucket_on_moto, monkeypatch
 ):
+    monkeypatch.setenv("STAND_IN_LOADING", "print('INFO Auto-fit max_model_len: reduced from 8192 to 4096')")
     model = ["--model", vllm.settings["model"], "--server-command", vllm.settings["server_command"]]
     with ray_node(gpus=5) as node:
         command = ["run", *model, "--datasets", FULL, "--data", f"{FULL}={rows}", "--ray", f"127.0.0.1:{node.port}"]
@@ -123,6 +124,7 @@ def test_each_group_of_gpus_gets_one_server_and_an_unreachable_store_is_refused(
         # Only this command knows where S3 is; the node was started without that.
         refused = finish(start(*command, "--store", "s3://evals/ray", env={"AWS_ENDPOINT_URL": bucket_on_moto}))
     assert json.loads(done.stdout)["benchmarks"][FULL]["answered"] == 240
+    assert "only 4,096 of its 8,192 tokens" in " ".join(json.loads(done.stdout)["warnings"])
     groups = [started["environment"]["CUDA_VISIBLE_DEVICES"].split(",") for started in vllm.starts()]
     assert ([len(group) for group in groups], len({gpu for group in groups for gpu in group})) == ([2, 2], 4)
     assert not any(psutil.pid_exists(started["pid"]) for started in vllm.starts())

@@ -181,7 +181,7 @@ def test_nan_on_some_rows_is_named_under_every_method(base, tmp_path, store, met
 def test_stored_answers_of_unsound_weights_are_not_reused(base, tmp_path, evaluate, endpoint, spoil, words):
     @contextmanager
     def unchecked_server(model, _):
-        yield replace(model, api_url=endpoint.url, served_name="local"), lambda: False
+        yield replace(model, api_url=endpoint.url, served_name="local"), None
 
     settings = {"model": write_changed(tmp_path / "copy", base, spoil), "api_url": None, "backend": "transformers"}
     with pytest.MonkeyPatch.context() as without_checks:

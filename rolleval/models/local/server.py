@@ -2,11 +2,13 @@
 
 import json
 import logging
+import os
 import re
 import secrets
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -18,12 +20,24 @@ from rolleval.control import Stop
 from rolleval.errors import InputError
 from rolleval.models.local.backends import BASE_NAME, Call, Launch, launch_for, swap_calls
 from rolleval.models.local.guard.rolleval_architecture import ROUTE as ARCHITECTURE_ROUTE
+from rolleval.models.local.server_args import options_of
+from rolleval.models.local.server_log import Refusal, diagnose, phase_of, refusal_in, shrunken_contexts_in, warnings_in
 from rolleval.models.local.tensors import is_trained, special_loading
 from rolleval.models.local.vllm_weight_check import Architecture, describe_unfit_weights
-from rolleval.models.local.weights import check_unchanged
+from rolleval.models.local.weights import (
+    check_unchanged,
+    downloaded_bytes,
+    long_rope_context,
+    model_config,
+    short_rope_context,
+)
 from rolleval.models.model import Model
 from rolleval.models.responses import NAN_OUTPUTS, REPORTS_NAN, field_of, first_choice, parse_body
-from rolleval.processes.children import HOST, ChildServer, environment_without_keys, free_port
+from rolleval.processes.children import HOST, Activity, ChildServer, environment_without_keys, free_port, lines_of
+from rolleval.processes.runtime import cache_path
+from rolleval.secrets import SHORTEST_SECRET, masked
+from rolleval.store.answers import ServerReport
+from rolleval.store.files import unique_name
 from rolleval.store.manifest import Weights
 from rolleval.text import duration, excerpt
 
@@ -40,50 +54,26 @@ _REPORT_SECONDS = 15
 _SHORT_TEXT = "We train a small model on"
 _PROBE_TEXT = "We train a small model on the labelled images, and it then assigns labels to the rest."
 
-_PHASES = (
-    (r"Fetching \d+ files|Downloading|\.safetensors: +\d+%", "downloading the weights"),
-    (r"Starting to load model|Loading (safetensors|weights)", "reading the weights"),
-    (r"Model loading took|Dynamo bytecode|Compiling a graph|torch\.compile|Warming up", "compiling and warming up"),
-    (r"Capturing CUDA graph", "capturing CUDA graphs"),
-    (r"init engine .* took|Starting vLLM (API )?server", "opening its port"),
-)
+# vLLM's own limits count a download or a compilation as waiting. The first is the most that its sockets take, and the
+# second covers the kernels that the first requests compile. `_HangWatch` ends a start that has really come to a halt.
+_DEFAULT_ENVIRONMENT = {
+    "VLLM_ENGINE_READY_TIMEOUT_S": "1900000",
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "3600",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "PYTHONUNBUFFERED": "1",
+}
 
-_CAUSES = (
-    (
-        r"out of memory|OutOfMemoryError|No available memory for the cache|KV cache is needed|Free memory on device",
-        "It does not fit in memory: raise --tensor-parallel, free the GPU, or quantise it.",
-    ),
-    (
-        r"GatedRepoError|gated repo|is restricted",
-        "The model is gated: accept its terms on Hugging Face, and set HF_TOKEN.",
-    ),
-    (
-        r"No module named 'rolleval_",
-        "vLLM guards only some routes with its key, so it needs rolleval's middleware. Let --server-command pass "
-        "PYTHONPATH on, and see the folders that it names.",
-    ),
-    (
-        r"embedding LoRA size|vLLM (does not|only) .*support.*(DoRA|LoRA|modules_to_save|lora_weights)",
-        "vLLM cannot run this adapter: use --backend transformers, or merge it into its base.",
-    ),
-    (r"no module or parameter named|weights were not initialized", "Its weights do not fit its config.json."),
-    (r"ModuleNotFoundError|ImportError", "Install what is missing into the server's environment."),
-    (
-        r"pass the argument `trust_remote_code=True|set the option `trust_remote_code=True",
-        "The model brings its own code. If you trust it, add --trust-remote-code.",
-    ),
-    (r"chat.template.*(not set|no longer allowed)", "It has no chat template: add --completions."),
-    (r"must be divisible by tensor parallel", "Choose another --tensor-parallel."),
-    (r"unrecognized arguments|invalid choice|No such option", "Check --server-args."),
-    (r"Failed to infer device type|No CUDA GPUs", "vLLM finds no GPU: try --backend transformers."),
-)
+_HUNG_IDLE_SECONDS = 30 * 60
+# A compiler can work silently for long, but GPUs that wait for one another keep a core busy too.
+_HUNG_BUSY_SECONDS = 3 * 3600
+_BUSY_SHARE_OF_A_CORE = 0.2
+_PROGRESS_BYTES = 16 << 20
 
-_HEALTHY = re.compile(r"\b(INFO|DEBUG|WARNING)\b|Warning:")
-_ERROR = re.compile(r"(^|\s)[\w.]*(Error|Exception):")
-# These errors only say that another process, or an earlier step, has failed.
-_ECHO = re.compile(r"See (root cause|stack trace) above|EngineDeadError|Failed to load the (model config|tokenizer)")
-_ENGINE_GONE = re.compile(r"EngineDeadError|(died|exited) unexpectedly|Engine core initialization failed")
-_OFTEN_MEMORY = "The system does that when it runs out of memory, as does a job's or a container's limit."
+_KEPT_LOGS = 50
+_LOG_END_BYTES = 1 << 20
+_MOST_WARNINGS = 5
+_SECRET_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)(_|$)", re.I)
 
 
 class _CallError(Exception):
@@ -95,12 +85,12 @@ class _Standby:
     """The one server that is up, or coming up, while no run is asking it."""
 
     may_swap: bool
-    server: "_Server | None" = None
+    server: "LocalServer | None" = None
     started_early_for: Model | None = None
     is_swap_verified: bool = False
     """Whether a swap has been seen to give what a fresh start gives."""
 
-    def take(self) -> "_Server | None":
+    def take(self) -> "LocalServer | None":
         server = self.server
         self.server = None
         self.started_early_for = None
@@ -134,8 +124,8 @@ def start_early(model: Model) -> None:
 
 
 @contextmanager
-def local_server(model: Model, stop: Stop) -> Iterator[tuple[Model, Callable[[], bool]]]:
-    """Serve a local model. Yields it with its address and API key, and a test for whether it is being restarted."""
+def local_server(model: Model, stop: Stop) -> Iterator[tuple[Model, "LocalServer"]]:
+    """Serve a local model. Yields it with its address and API key, and its server."""
     weights = model.record.weights
     standby = _standby.get() or _Standby(may_swap=False)
     assert weights, "only a local model has a server"
@@ -153,13 +143,13 @@ def local_server(model: Model, stop: Stop) -> Iterator[tuple[Model, Callable[[],
         url = f"http://{HOST}:{server.port}/v1"
         name = server.launch.served_model
         with server.watched(stop):
-            yield replace(model, api_url=url, api_key=server.api_key, served_name=name, limits=limits), server.is_down
+            yield replace(model, api_url=url, api_key=server.api_key, served_name=name, limits=limits), server
         if standby.may_swap and server.launch.swap_digest and not stop.is_set:
             standby.server = server
             stack.pop_all()
 
 
-def _server_for(model: Model, weights: Weights, standby: _Standby, stop: Stop, stack: ExitStack) -> "_Server":
+def _server_for(model: Model, weights: Weights, standby: _Standby, stop: Stop, stack: ExitStack) -> "LocalServer":
     """Take the server on standby if it has these weights or can be given them, and otherwise start one."""
     # Describing a launch asks the GPUs about themselves and may warn, so it is not done twice.
     early = standby.server if standby.started_early_for == model else None
@@ -183,13 +173,13 @@ def _server_for(model: Model, weights: Weights, standby: _Standby, stop: Stop, s
             if not standby.may_swap:
                 log.warning("This vLLM gives other results after a swap, so it starts anew for each checkpoint.")
         return server
-    reason = server.why_it_exited()
+    reason = server.explain_failure()
     # A trainer may have deleted the folder meanwhile, which says more than the server's complaint does.
     check_unchanged(weights)
     raise InputError(f"{model.record.name} could not be loaded. {reason}")
 
 
-def _fault_in_weights(server: "_Server", model: Model, weights: Weights) -> str | None:
+def _fault_in_weights(server: "LocalServer", model: Model, weights: Weights) -> str | None:
     """Say what is wrong with the weights that a server has just taken, at its start or in a swap."""
     # The CPU server refuses by itself the weights that do not fit.
     is_vllm = model.server.backend == "vllm"
@@ -210,57 +200,159 @@ def _fault_in_weights(server: "_Server", model: Model, weights: Weights) -> str 
     return None
 
 
-def _started(model: Model, launch: Launch) -> "_Server":
+def _started(model: Model, launch: Launch) -> "LocalServer":
     log.info("Starting %s for %s.", launch.title, model.record.name)
-    server = _Server(launch)
+    server = LocalServer(model, launch)
     server.start()
     return server
 
 
-class _Server(ExitStack):
+class LocalServer(ExitStack):
     """Keeps a server up. Every start uses the same port and API key, so the client notices only a pause."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, model: Model, launch: Launch) -> None:
         super().__init__()
+        assert model.record.weights
         self.launch = launch
         self.port = free_port()
         self.api_key = secrets.token_urlsafe(24)
+        self._model = model
+        self._weights = model.record.weights
         self._running = self.enter_context(ExitStack())
         self._is_ready = False
         self._unwatched = threading.Event()
+        self._refusals: dict[str, Refusal] = {}
+        """The refusals whose fitting values have replaced the launch's, by their flags."""
+        self._seconds_hung = 0.0
+        self._report = ServerReport()
+        self._log_position = 0
+        self._log_lock = threading.Lock()
 
     def is_down(self) -> bool:
         return not self._is_ready
 
-    def why_it_exited(self) -> str:
-        return diagnose(self._child.log_lines())
+    def report(self) -> ServerReport:
+        """Describe the server as it is now. Some of its warnings come only with a request."""
+        with self._log_lock:
+            output = self._child.log_bytes(self._log_position, self._child.log_size - self._log_position)
+            whole_lines = output[: output.rfind(b"\n") + 1]
+            self._log_position += len(whole_lines)
+            found = [excerpt(self._without_secrets(text), 400) for text in warnings_in(lines_of(whole_lines))]
+            if found:
+                # Each worker repeats a warning, and often once for each layer.
+                by_kind: dict[str, str] = {}
+                for text in [*self._report.warnings, *found]:
+                    by_kind.setdefault(_without_numbers(text), text)
+                self._report = self._report.model_copy(update={"warnings": tuple(by_kind.values())[:_MOST_WARNINGS]})
+            return self._report
+
+    def explain_failure(self) -> str:
+        """Say why the server has exited or hangs, and keep its log."""
+        lines = self._whole_log()
+        if self._seconds_hung:
+            reason = f"The server has made no progress for {duration(self._seconds_hung)} ({phase_of(lines)})."
+        else:
+            reason = diagnose(lines)
+        try:
+            path = _keep_log(lines)
+        except OSError as error:
+            return f"{reason}\nIts log could not be kept: {error}"
+        machine = f" on {socket.gethostname()}" if self._model.ray else ""
+        return f"{reason}\nIts log is kept{machine} in {path}"
 
     def has_logged_nan(self) -> bool:
         return any(map(REPORTS_NAN.search, self._child.log_lines()))
 
     def start(self) -> None:
-        self._running.close()
-        self._child = self._running.enter_context(ChildServer(self.port))
+        with self._log_lock:
+            self._running.close()
+            self._child = self._running.enter_context(ChildServer(self.port))
+            self._log_position = 0
         self._started_at = time.monotonic()
-        quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1"}
-        environment = {**quiet, **environment_without_keys(), **self.launch.environment}
+        environment = {**_DEFAULT_ENVIRONMENT, **environment_without_keys(), **self.launch.environment}
         environment[self.launch.key_variable] = self.api_key
         # The progress bars stay on, since the phase of loading is read from the server's log.
         environment.pop("HF_HUB_DISABLE_PROGRESS_BARS", None)
-        self._child.start([*self.launch.command, "--port", str(self.port)], environment, cwd=Path.cwd())
+        command = _with_values(self.launch.command, {flag: refusal.fitting for flag, refusal in self._refusals.items()})
+        self._child.start([*command, "--port", str(self.port)], environment, cwd=Path.cwd())
 
     def wait_until_up(self, stop: Stop) -> bool:
+        """Wait for the server, and start it once more for each flag to which a refusal gives a fitting value."""
+        while not self._wait_for_health(stop):
+            refusal = refusal_in(self._whole_log()) if self._child.has_exited and not stop.is_set else None
+            if not refusal or not self._may_follow(refusal):
+                return False
+            log.warning("vLLM has refused %s %d, so it is started once more with %d.", *refusal)
+            self._refusals[refusal.flag] = refusal
+            self.start()
+        if not self._is_ready:
+            self._find_context()
+        self._is_ready = True
+        return True
+
+    def _wait_for_health(self, stop: Stop) -> bool:
         # There is no deadline, since a download may take hours, and the user sees how it goes.
+        watch = _HangWatch(self._child, self._weights)
         reported = time.monotonic()
         while not self._is_healthy():
-            if self._child.has_exited or self._unwatched.wait(0.2) or stop.is_set:
+            if self._seconds_hung or self._child.has_exited or self._unwatched.wait(0.2) or stop.is_set:
                 return False
             if time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 phase = phase_of(self._child.log_lines())
                 log.info("Loading the model: %s, %s so far.", phase, duration(reported - self._started_at))
-        self._is_ready = True
+                self._seconds_hung = watch.seconds_hung()
         return True
+
+    def _may_follow(self, refusal: Refusal) -> bool:
+        if refusal.flag in self._refusals or self._is_stated(refusal.flag):
+            return False
+        # At its original length a LongRoPE model takes other factors, and would give other answers as the same model.
+        shortest = short_rope_context(model_config(self._weights)) or 0
+        return refusal.flag != "--max-model-len" or refusal.fitting > shortest
+
+    def _is_stated(self, flag: str) -> bool:
+        # vLLM takes the start of a flag for the flag.
+        return any(map(flag.startswith, options_of(self._model.server.server_args)))
+
+    def _find_context(self) -> None:
+        shrinkings = shrunken_contexts_in(self._whole_log())
+        refusal = self._refusals.get("--max-model-len")
+        if refusal:
+            shrinkings.append((refusal.refused, refusal.fitting))
+        contexts = [after for _, after in shrinkings]
+        with suppress(_CallError):
+            body = {"model": self.launch.served_model, "prompt": _SHORT_TEXT, "add_special_tokens": False}
+            stated = field_of(self._post(("/tokenize", body)), "max_model_len")
+            if isinstance(stated, int):
+                contexts.append(stated)
+        whole = max((before for before, _ in shrinkings), default=None)
+        # The log says nothing of the context at a higher level of logging.
+        if contexts and not whole and not self._is_stated("--max-model-len"):
+            config = model_config(self._weights)
+            whole = long_rope_context(config) or config.get("max_position_embeddings")
+        with self._log_lock:
+            found = {"context_tokens": min(contexts, default=None), "whole_context_tokens": whole}
+            self._report = self._report.model_copy(update=found)
+
+    def _whole_log(self) -> list[str]:
+        """Return the log without its secrets. A very long one also lacks its middle."""
+        size = self._child.log_size
+        head = self._child.log_bytes(0, min(size, _LOG_END_BYTES))
+        tail_start = max(len(head), size - _LOG_END_BYTES)
+        tail = self._child.log_bytes(tail_start, _LOG_END_BYTES)
+        if tail_start > len(head):
+            # A secret that is cut in two would not be recognised, so the broken lines go too.
+            head = head.rpartition(b"\n")[0] + b"\n[Some lines are left out here.]\n"
+            tail = tail.partition(b"\n")[2]
+        return self._without_secrets("\n".join(lines_of(head + tail))).splitlines()
+
+    def _without_secrets(self, text: str) -> str:
+        known = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
+        for secret in sorted([self.api_key, *known], key=len, reverse=True):
+            if len(secret) >= SHORTEST_SECRET:
+                text = text.replace(secret, "[key]")
+        return str(masked(text))
 
     def swap(self, launch: Launch, weights: Weights, name: str, stop: Stop) -> bool:
         """Give the running server another checkpoint, and tell whether it has it now."""
@@ -350,43 +442,70 @@ class _Server(ExitStack):
                 stop.request(NAN_OUTPUTS, is_bad_input=True, is_server_gone=True)
                 return
             if restarts == MAX_RESTARTS:
-                reason = f"The local model server died {restarts + 1} times. {self.why_it_exited()}"
+                reason = f"The local model server died {restarts + 1} times. {self.explain_failure()}"
                 stop.request(reason, is_server_gone=True)
                 return
             restarts += 1
-            log.warning("The model server died; restart %d of %d. %s", restarts, MAX_RESTARTS, self.why_it_exited())
+            log.warning("The model server died; restart %d of %d. %s", restarts, MAX_RESTARTS, self.explain_failure())
             try:
                 self.start()
-                self.wait_until_up(stop)
+                if not self.wait_until_up(stop) and self._seconds_hung:
+                    reason = f"The local model server could not be restarted. {self.explain_failure()}"
+                    stop.request(reason, is_server_gone=True)
             except OSError as error:
                 stop.request(f"The local model server could not be restarted: {error}.", is_server_gone=True)
 
 
-def phase_of(lines: Sequence[str]) -> str:
-    """Name the furthest phase of loading that a log shows."""
-    text = "\n".join(lines)
-    return next((words for pattern, words in reversed(_PHASES) if re.search(pattern, text)), "starting up")
+class _HangWatch:
+    """Tells a start that hangs from a slow one, which logs something new, moves data or starts compilers."""
+
+    def __init__(self, child: ChildServer, weights: Weights) -> None:
+        self._child = child
+        self._weights = weights
+        self._kinds_of_line: set[str] = set()
+        self._at_progress = Activity(frozenset(), 0, 0)
+        self._progressed_at = time.monotonic()
+
+    def seconds_hung(self) -> float:
+        """Return the time since the last progress if that is too long, and otherwise 0."""
+        # A server that waits repeats a line with other times in it.
+        kinds = {_without_numbers(line) for line in self._child.log_lines()}
+        activity = self._child.activity()
+        # The server may be waiting for another process that downloads the same files.
+        activity = activity._replace(moved_bytes=activity.moved_bytes + downloaded_bytes(self._weights))
+        before = self._at_progress
+        has_moved_data = abs(activity.moved_bytes - before.moved_bytes) > _PROGRESS_BYTES
+        if has_moved_data or activity.pids != before.pids or not kinds <= self._kinds_of_line:
+            self._kinds_of_line |= kinds
+            self._at_progress = activity
+            self._progressed_at = time.monotonic()
+            return 0
+        seconds = time.monotonic() - self._progressed_at
+        is_busy = activity.cpu_seconds - before.cpu_seconds > _BUSY_SHARE_OF_A_CORE * seconds
+        return seconds if seconds > (_HUNG_BUSY_SECONDS if is_busy else _HUNG_IDLE_SECONDS) else 0
 
 
-def diagnose(lines: Sequence[str]) -> str:
-    """Explain an exit from the log, whose last line is the supervisor's account of the exit status."""
-    *lines, status = lines or ["It left no log."]
-    if "ended by signal" in status:
-        return f"{status} {_OFTEN_MEMORY}" if status.endswith(" 9.") else status
-    if REPORTS_NAN.search("\n".join(lines)):
-        return NAN_OUTPUTS
-    for line in lines:
-        _, is_ours, fault = line.partition("loading.WeightsError: ")
-        if is_ours:
-            return fault
-    faulty = [line for line in lines if not _HEALTHY.search(line)]
-    errors = [line for line in faulty if _ERROR.search(line) and not _ECHO.search(line)]
-    for pattern, advice in _CAUSES:
-        telling = [line for line in faulty if re.search(pattern, line, re.IGNORECASE)]
-        if telling:
-            return f"{status} Its log says: {excerpt(telling[-1], 500)}\n{advice}"
-    if errors:
-        return f"{status} Its log says: {excerpt(errors[-1], 600)}"
-    if any(map(_ENGINE_GONE.search, lines)):
-        return f"{status} Its engine's process had ended without an error, so it was probably killed. {_OFTEN_MEMORY}"
-    return " ".join([status, *(f"Its log says: {excerpt(line, 600)}" for line in faulty[-1:] if _ERROR.search(line))])
+def _without_numbers(line: str) -> str:
+    return re.sub(r"\d+", "", line)
+
+
+def _with_values(command: Sequence[str], values: Mapping[str, int]) -> list[str]:
+    words = list(command)
+    for flag, value in values.items():
+        if flag in words:
+            words[words.index(flag) + 1] = str(value)
+        else:
+            words += [flag, str(value)]
+    return words
+
+
+def _keep_log(lines: Sequence[str]) -> Path:
+    """Write a log where only this user can read it, and delete the oldest ones."""
+    folder = cache_path("logs")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path = folder / f"server-{unique_name()}.log"
+    path.touch(mode=0o600, exist_ok=False)
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    for old in sorted(set(folder.glob("server-*.log")) - {path}, reverse=True)[_KEPT_LOGS - 1 :]:
+        old.unlink(missing_ok=True)
+    return path

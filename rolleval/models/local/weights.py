@@ -217,7 +217,7 @@ def _commit_of(repo: str, revision: str) -> str:
     if re.fullmatch(r"[0-9a-f]{40}", revision):
         return revision
     try:
-        return str(HfApi().model_info(repo, revision=revision, timeout=20).sha)
+        commit = str(HfApi().model_info(repo, revision=revision, timeout=20).sha)
     except (RepositoryNotFoundError, RevisionNotFoundError):
         raise _NoWeightsError(
             f"{repo} is not a folder, and Hugging Face has no such model at the revision {revision} "
@@ -228,6 +228,38 @@ def _commit_of(repo: str, revision: str) -> str:
         if cached:
             log.info("Hugging Face cannot be reached, so the downloaded copy of %s is used.", repo)
             return cached.parent.name
-        raise _NoWeightsError(
-            f"{repo} is not a folder, and cannot be looked up on Hugging Face: {excerpt(str(error), 200).rstrip('.')}."
-        ) from error
+        reason = excerpt(str(error), 200).rstrip(".")
+        reason = f"{repo} is not a folder, and cannot be looked up on Hugging Face: {reason}."
+        downloaded = sorted(_cache_folder(repo).glob("snapshots/*/config.json"))
+        if downloaded:
+            names = " or ".join(f"{repo}@{config.parent.name}" for config in downloaded)
+            reason += f" The cache does not say which commit {revision} is, so name the downloaded one: {names}."
+        raise _NoWeightsError(reason, f"--model {reason}" if downloaded else None) from error
+    _note_revision(repo, revision, commit)
+    return commit
+
+
+def _note_revision(repo: str, revision: str, commit: str) -> None:
+    """Have the cache learn a revision's commit, for runs offline. A server asks by commit, which teaches it nothing."""
+    from huggingface_hub import hf_hub_download
+
+    cached = _cached_config(repo, revision)
+    if not cached or cached.parent.name != commit:
+        with suppress(Exception):  # Whatever keeps us from the file, the server will report it better.
+            hf_hub_download(repo, "config.json", revision=revision)
+
+
+def _cache_folder(repo: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
+def downloaded_bytes(weights: Weights) -> int:
+    """Return the size of a hub model's files in the cache, with those that some process is still downloading."""
+    total = 0
+    if not weights.in_folder:
+        for path in _cache_folder(weights.location).glob("blobs/*"):
+            with suppress(OSError):
+                total += path.stat().st_size
+    return total

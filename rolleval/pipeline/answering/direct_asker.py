@@ -16,12 +16,13 @@ from rolleval.budget import Budget
 from rolleval.control import Control, Counts, Stop
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import StoreError
-from rolleval.models.local.server import local_server
+from rolleval.models.local.server import LocalServer, local_server
 from rolleval.models.model import Model, Prompt
 from rolleval.models.prices import Bill, Losses
 from rolleval.models.request_loop import RequestLoop, ResultQueue
 from rolleval.models.retries import CircuitBreaker, Workload
 from rolleval.models.thinking_only import FIRST_REPLIES, ThinkingCheck
+from rolleval.pipeline.answering.contexts import KnownContext, with_server_report
 from rolleval.pipeline.answering.model_check import note_replies_after_outage
 from rolleval.pipeline.answering.plan import Job, Plan, prompts_to_ask
 from rolleval.processes.runtime import on_a_thread
@@ -56,19 +57,19 @@ def open_direct_asker(prompts: Prompts, workload: Workload, control: Control) ->
     """Start the request loop and, for a local model, its server. Both run until the context ends."""
     with ExitStack() as stack:
         model = prompts.model
-        is_down = _never
+        server = None
         if model.is_local:
             control.progress.phase = "loading"
-            model, is_down = stack.enter_context(local_server(model, control.stop))
+            model, server = stack.enter_context(local_server(model, control.stop))
         breaker = CircuitBreaker(model, workload, control.stop)
-        loop = RequestLoop(model, prompts.run.id, breaker, control, is_down)
+        loop = RequestLoop(model, prompts.run.id, breaker, control, server.is_down if server else _never)
         if model.price or not model.is_local:
             first_requests = min(loop.concurrency, workload.to_ask)
             stack.enter_context(
                 recording_losses(prompts, loop.losses, control.budget, first_requests, workload.mean_prompt_bytes)
             )
         stack.enter_context(loop)
-        yield DirectAsker(prompts, loop, breaker, control)
+        yield DirectAsker(prompts, loop, breaker, control, server)
 
 
 def _never() -> bool:
@@ -78,7 +79,11 @@ def _never() -> bool:
 class DirectAsker:
     """Feeds jobs to one model's request loop, and saves what arrives. Many threads may use it at once."""
 
-    def __init__(self, prompts: Prompts, loop: RequestLoop, breaker: CircuitBreaker, control: Control) -> None:
+    def __init__(
+        self, prompts: Prompts, loop: RequestLoop, breaker: CircuitBreaker, control: Control, server: LocalServer | None
+    ) -> None:
+        self._server = server
+        self._known_context = KnownContext(prompts.run.store, prompts.model)
         self._prompts = prompts
         self._model = prompts.model
         self._loop = loop
@@ -143,10 +148,27 @@ class DirectAsker:
                     return False
                 waiting = {prompt.key: prompt for prompt in load(job)}
                 self._mean_prompt_bytes = job.prompt_bytes / job.size
-                queue = self._loop.submit(waiting.values(), job.rejected_earlier)
+                queue = self._loop.submit(self._worth_asking(job, list(waiting.values())), job.rejected_earlier)
                 collecting.append(on_a_thread(partial(self._collect, job, waiting, queue, keep)))
                 unless_submitted.pop_all()
         return True
+
+    def _worth_asking(self, job: Job, prompts: list[Prompt]) -> list[Prompt]:
+        """Leave out the prompts whose stored answer had as much context as the server has."""
+        context = self._server.report().context_tokens if self._server and job.contexts else None
+        if not context:
+            return prompts
+        self._record_context()
+        worth = [prompt for prompt in prompts if job.contexts.get(prompt.index, 0) < context]
+        self._progress.add(self._model.role, Counts(kept=len(prompts) - len(worth)))
+        return worth
+
+    def _record_context(self) -> None:
+        context = self._server.report().context_tokens if self._server else None
+        if context:
+            # Without the record, a later run only starts the server to find the context out.
+            with suppress(StoreError):
+                self._known_context.record(context)
 
     @property
     def _is_running_low(self) -> bool:
@@ -165,6 +187,8 @@ class DirectAsker:
             while not is_over:
                 is_over = queue.done.wait(_TICK_SECONDS) or self._loop.has_halted
                 arrived = queue.take()
+                if arrived and self._server:
+                    arrived = with_server_report(arrived, self._server.report())
                 unsaved += arrived
                 is_due = unsaved and time.time() - unsaved[0].created_at / 1e6 >= SAVE_SECONDS
                 saved: list[Answer] = []
@@ -176,7 +200,7 @@ class DirectAsker:
                 self._rejections.extend((partition, answer) for answer in arrived if answer.outcome == "rejected")
                 pairs = [(waiting.pop(answer.key), answer) for answer in arrived if answer.outcome != "discarded"]
                 # A reply that a lowered limit has cut still counts if asking again has brought no other.
-                keep([answer for prompt, answer in pairs if answer.outcome == "reply" or not prompt.cut_at])
+                keep([new for prompt, new in pairs if new.outcome == "reply" or not job.has_cut_reply(prompt.index)])
                 self._report(job, pairs, arrived)
                 answered += sum(answer.outcome in ("reply", "rejected") for answer in arrived)
                 # The answers take up memory until they are reported as well.
@@ -221,6 +245,8 @@ class DirectAsker:
         with self._loop.saving():
             self._note_outage(answers)
             self._answer_writer.save(partition, answers)
+            if any(answer.outcome == "reply" or answer.limiting_context for answer in answers):
+                self._record_context()
 
     def _note_outage(self, answers: list[Answer]) -> None:
         later = (answer for answer in answers if answer.created_at >= self._loop.first_outage_at)

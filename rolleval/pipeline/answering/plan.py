@@ -15,6 +15,7 @@ from rolleval.control import Control
 from rolleval.datasets.pinning import FILE_ROWS
 from rolleval.models.model import Prompt
 from rolleval.models.retries import RECENT_ROWS, Workload
+from rolleval.pipeline.answering.contexts import KnownContext
 from rolleval.processes.pool import map_subsets
 from rolleval.runs.prompts import Prompts, Shard
 from rolleval.runs.run import Run
@@ -40,6 +41,11 @@ class Job:
     prompt_bytes: int
     cut_at: Mapping[int, int] = field(default_factory=dict)
     """The lowered limit that has cut a prompt's stored reply, by the prompt's index. It may be gone by now."""
+    contexts: Mapping[int, int] = field(default_factory=dict)
+    """The local model's context that has limited a prompt's stored answer, by the prompt's index."""
+
+    def has_cut_reply(self, index: int) -> bool:
+        return index in self.cut_at or (index in self.contexts and not self.rejected_earlier >> index & 1)
 
     @property
     def size(self) -> int:
@@ -84,7 +90,8 @@ class Plan:
 
     def count_reused(self, control: Control) -> int:
         """Count the reused answers after the asking, with the cut replies whose limit turned out to stand."""
-        rechecked = sum(job.missing >> index & 1 for job in self.jobs for index in job.cut_at)
+        rechecking = (job for job in self.jobs if job.cut_at or job.contexts)
+        rechecked = sum(job.has_cut_reply(index) for job in rechecking for index in job.missing_indices())
         return self.reused.total() + min(rechecked, control.progress.by_role[self.prompts.model.role].kept)
 
     def workload(self) -> Workload:
@@ -108,9 +115,27 @@ class _ShardStatus:
     states: NDArray[np.int8]
     missing: NDArray[np.bool_]
     cut_at: dict[int, int]
+    contexts: dict[int, int]
     is_new: NDArray[np.bool_]
     """These prompts were answered in this very attempt, and so are not reused."""
     reused_between: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Rechecks:
+    """Which of the stored answers that had too little room a plan asks again."""
+
+    of_lowered_limits: bool = False
+    context: KnownContext | None = None
+
+
+def _rechecks_for(prompts: Prompts) -> _Rechecks:
+    if not prompts.model.is_local:
+        return _Rechecks(of_lowered_limits=True)
+    # A retry keeps the answers that it was not told to ask again.
+    if prompts.run.manifest.retry:
+        return _Rechecks()
+    return _Rechecks(context=KnownContext(prompts.run.store, prompts.model))
 
 
 def make_plan(
@@ -119,12 +144,13 @@ def make_plan(
     """Look each prompt up in the store. Returns None if the run is stopped meanwhile.
 
     A plan `to_ask` an API also has the prompts whose stored reply was cut by a limit below the requested one. While
-    that limit stands, the API refuses them, which costs nothing.
+    that limit stands, the API refuses them, which costs nothing. One to ask a local model has the prompts whose
+    answer was limited by a context that may be smaller than the next server's.
     """
     if control.stop.is_set:
         return None
     control.progress.phase = "planning"
-    rechecks = to_ask and not prompts.model.is_local
+    rechecks = _rechecks_for(prompts) if to_ask else _Rechecks()
     look_up = partial(_look_up, type(prompts), prompts.run.without_options(), control.started_at, rechecks)
     by_partition: list[list[_ShardStatus]] = map_subsets(
         partial(look_up, on_damage="report" if read_only else "set aside"),
@@ -159,12 +185,12 @@ def make_plan(
 
 
 def _look_up(
-    kind: type[Prompts], run: Run, started_at: int, rechecks: bool, shards: list[Shard], *, on_damage: OnDamage
+    kind: type[Prompts], run: Run, started_at: int, rechecks: _Rechecks, shards: list[Shard], *, on_damage: OnDamage
 ) -> list[_ShardStatus]:
     """Look the prompts of one partition's shards up in the store."""
     prompts = kind(run, on_damage=on_damage)
     index = prompts.index(prompts.partition(shards[0]))
-    statuses = (_status_of(prompts, shard, index.find, started_at, rechecks=rechecks) for shard in shards)
+    statuses = (_status_of(prompts, shard, index.find, started_at, rechecks) for shard in shards)
     return [status for status in statuses if len(status.keys)]
 
 
@@ -173,7 +199,8 @@ def jobs_for(
 ) -> list[Job]:
     """Plan a few shards of one partition, leaving out the cache keys that have just been `asked`."""
     find = partial(stored.find, prompts.partition(shards[0]))
-    statuses = [_status_of(prompts, shard, find, started_at, rechecks=not prompts.model.is_local) for shard in shards]
+    rechecks = _rechecks_for(prompts)
+    statuses = [_status_of(prompts, shard, find, started_at, rechecks) for shard in shards]
     seen: set[str] = set()
     for status in statuses:
         for row in np.flatnonzero(status.missing):
@@ -184,7 +211,7 @@ def jobs_for(
 
 
 def _status_of(
-    prompts: Prompts, shard: Shard, find: Callable[[Keys], NDArray[np.void]], started_at: int, *, rechecks: bool
+    prompts: Prompts, shard: Shard, find: Callable[[Keys], NDArray[np.void]], started_at: int, rechecks: _Rechecks
 ) -> _ShardStatus:
     # The messages are not kept, since each of a judge's holds a whole reply.
     outlines = [(prompt.index, prompt.size, prompt.key) for prompt in prompts.each(shard)]
@@ -194,17 +221,27 @@ def _status_of(
     found = find(keys)
     states = found["state"].copy()
     is_new = found["by_run"] & (found["time"] >= started_at)
-    is_cut_short = (found["cut_at"] != 0) & ~is_new & rechecks
+    is_cut_short = (found["cut_at"] != 0) & ~is_new & rechecks.of_lowered_limits
     states[is_cut_short] = State.MISSING
     cut_at = dict(zip(indices[is_cut_short].tolist(), found["cut_at"][is_cut_short].tolist(), strict=True))
-    missing = states < State.REJECTED
     manifest = prompts.run.manifest
+    if manifest.retry or not prompts.model.is_local:
+        # A retry has copies of the rejections that it keeps, and an API that shares a model's id has its own context.
+        states[(states == State.REJECTED) & ~found["by_run"]] = State.REJECTED_EARLIER
+    is_limited = (found["context"] != 0) & ~is_new
+    contexts = {}
+    if rechecks.context and is_limited.any():
+        is_limited &= rechecks.context.may_exceed(found["context"])
+        states[is_limited] = np.where(states[is_limited] == State.REPLIED, State.MISSING, State.REJECTED_EARLIER)
+        contexts = dict(zip(indices[is_limited].tolist(), found["context"][is_limited].tolist(), strict=True))
+    missing = states < State.REJECTED
     if manifest.retry:
         # The failures that a retry has taken over from the earlier run are older than itself, and stay.
         missing &= ~((states == State.FAILED) & (found["time"] < manifest.created_at.timestamp() * 1e6))
     times = found["time"][(states == State.REPLIED) & ~is_new]
     between = (int(times.min()), int(times.max())) if len(times) else ()
-    return _ShardStatus(shard, prompts.partition(shard), indices, keys, sizes, states, missing, cut_at, is_new, between)
+    partition = prompts.partition(shard)
+    return _ShardStatus(shard, partition, indices, keys, sizes, states, missing, cut_at, contexts, is_new, between)
 
 
 def prompts_to_ask(prompts: Prompts, job: Job) -> list[Prompt]:
@@ -326,7 +363,8 @@ def _jobs(status: _ShardStatus) -> Iterator[Job]:
     missing = zip(status.indices[status.missing].tolist(), status.sizes[status.missing].tolist(), strict=True)
     for chunk in in_chunks(missing, lambda prompt: prompt[1]):
         prompt_bytes = sum(size for _, size in chunk)
-        yield Job(status.shard, mask_of(index for index, _ in chunk), rejected, prompt_bytes, status.cut_at)
+        mask = mask_of(index for index, _ in chunk)
+        yield Job(status.shard, mask, rejected, prompt_bytes, status.cut_at, status.contexts)
 
 
 def _shortest_first(jobs: list[Job]) -> list[Job]:
