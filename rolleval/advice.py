@@ -55,6 +55,16 @@ _REMEDIES: dict[StopKind, Remedy] = {
         "For a base model, set `completions = true` in the watch file, and start a new run.",
     ),
     "no_logprobs": Remedy("Use --method generate.", "Start a new run with the method generate."),
+    "responses_only": Remedy(
+        "rolleval asks only /chat/completions, so choose another {model}, or put a gateway such as LiteLLM in front. "
+        "A base model needs --completions instead.",
+        "rolleval asks only /chat/completions, so choose another {role}, or put a gateway such as LiteLLM in front. "
+        "A base model needs `completions = true` in the watch file instead.",
+    ),
+    "thinking_refused": Remedy(
+        "Unless that names another remedy, start a run without --thinking.",
+        "Unless that names another remedy, start a new run with no `thinking` in the form or the watch file.",
+    ),
     "unfit_rows": Remedy("Use --method letters or generate.", "Start a new run with the method letters or generate."),
     "rejections": Remedy(
         "Check --extra-body, --constrain, --temperature and --max-tokens, and the model's context length.",

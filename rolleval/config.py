@@ -102,6 +102,13 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _on_or_off(value: Any) -> Any:
+    """Take true and false too, which is also what YAML makes of a bare on and off."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return value
+
+
 def _base_url(url: str) -> str:
     """Give each endpoint one spelling, since its URL is part of the model's identity."""
     try:
@@ -404,6 +411,10 @@ class GenerationOptions(Options):
     """The sampling temperature."""
     max_tokens: Count = Field(default=DEFAULT_MAX_TOKENS, ge=1, le=10_000_000, title="Tokens for a reply")
     """The most tokens for a reply, thinking included."""
+    thinking: Annotated[Literal["on", "off"], BeforeValidator(_on_or_off)] | None = Field(
+        default=None, title="Thinking"
+    )
+    """Turn the model's thinking on or off. A model without such a switch is refused. Default: the model's own way."""
     extra_body: _RequestFields = {}
     """A JSON object of further request fields, such as '{"reasoning_effort": "low"}'. "env:NAME" is a secret."""
     completions: bool = False

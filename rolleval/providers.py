@@ -4,9 +4,10 @@ Where one provider's wording stands, the patterns also allow its usual paraphras
 """
 
 import re
+from collections.abc import Mapping
 from enum import Enum, auto
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Finish(Enum):
@@ -220,3 +221,168 @@ KEY_PREFIXES = ("sk-", "sk_", "pk-", "key-", "gsk_", "hf_", "xai-", "nvapi-", "A
 
 KEY_HEADERS = ("authorization", "api-key", "x-api-key", "x-goog-api-key")
 """An API key goes in these headers at OpenAI, Azure, Anthropic and Google."""
+
+RESPONSES_API_ONLY = _any_of(
+    Fact(r"only supported in (/?v1/responses|the responses api)|is not a chat model", f"OpenAI, {_REPORTS}"),
+    Fact("chatCompletion operation does not work with", f"Azure, {_REPORTS}"),
+)
+
+OPENAI_HOSTS = r"(\w+\.)?api\.openai\.com"
+
+RESPONSES_API_MODELS = _any_of(
+    Fact(
+        r"(o\d|gpt-[\d.]+)-pro(-[\d-]+)?|(gpt-[\d.]+-)?codex.*|.*-deep-research.*|computer-use-preview.*",
+        "ResponsesModel in openai 3.76, as far as LiteLLM 1.108's list of models agrees",
+    ),
+)
+"""These models have no `/chat/completions` at OpenAI. A gateway may give them one."""
+
+LOGPROBS_NEED_NO_REASONING = _any_of(
+    Fact(r"'logprobs' is not supported with this model|not allowed to request logprobs", f"OpenAI, {_REPORTS}"),
+    Fact(r"'top_logprobs': must be less than", f"OpenAI, {_REPORTS}. It may hide the refusal above"),
+    Fact(
+        "only supports logprobs.{0,40}when reasoning_effort", "LiteLLM 1.108, llms/openai/chat/gpt_5_transformation.py"
+    ),
+)
+
+THINKING_REFUSED = _any_of(
+    Fact("reasoning.effort|'none' is not supported", f"OpenAI, {_REPORTS}"),
+    Fact("reasoning is mandatory", f"OpenRouter, {_REPORTS}"),
+    Fact("thinking|chat_template_kwargs", f"Anthropic, Gemini, Ollama and gateways, {_REPORTS}"),
+)
+
+
+class Switch(NamedTuple):
+    """The request fields that make some models think, and those that stop them. None says that there is no way."""
+
+    models: str
+    """A pattern for the whole of a model's name."""
+    on: Mapping[str, Any] | None
+    off: Mapping[str, Any] | None
+    source: str
+
+
+class ThinkingApi(NamedTuple):
+    hosts: str
+    """A pattern for the whole of a URL's host and port."""
+    own_models: str
+    """A pattern for the names that mean this API behind a gateway too."""
+    switches: tuple[Switch, ...]
+    """The first that fits a model applies. The last fits any, and the API refuses it for a model that lacks it."""
+
+    def switch_for(self, model: str) -> Switch:
+        return next(switch for switch in self.switches if re.fullmatch(switch.models, model, re.S))
+
+
+NO_REASONING = {"reasoning_effort": "none"}
+_SOME_REASONING = {"reasoning_effort": "medium"}
+_DISABLED = {"thinking": {"type": "disabled"}}
+_LITELLM_MODELS = "LiteLLM 1.108's list of models"
+_GEMINI = "Gemini's guide to OpenAI compatibility"
+_ANTHROPIC = "Anthropic's guides to thinking and to OpenAI compatibility"
+
+THINKING_APIS = (
+    ThinkingApi(
+        rf"{OPENAI_HOSTS}|.+\.(openai|cognitiveservices|services\.ai)\.azure\.com",
+        r"(ft:)?(gpt-\d|o\d\b|chatgpt-).*",
+        (
+            Switch(r"(ft:)?(gpt-[34]|chatgpt-).*", None, None, _OPENAI),
+            Switch(r"(ft:)?(o\d\b.*|gpt-5(-mini|-nano)?(-[\d-]+)?)", _SOME_REASONING, None, _OPENAI),
+            Switch(r"gpt-6[\d.]*-astra.*|gpt-6\.1-sol.*", _SOME_REASONING, None, _LITELLM_MODELS),
+            Switch(".*", _SOME_REASONING, NO_REASONING, _OPENAI),
+        ),
+    ),
+    ThinkingApi(
+        r"api\.anthropic\.com",
+        "claude-.*",
+        (
+            Switch("claude-(fable|mythos|(opus|sonnet)-5-5).*", {}, None, _LITELLM_MODELS),
+            Switch(
+                r"claude-(3-7-.*|\w+-4(-[015])?(-\d{8})?)",
+                {"thinking": {"type": "enabled", "budget_tokens": 4096}},
+                _DISABLED,
+                _ANTHROPIC,
+            ),
+            Switch("claude-3.*", None, None, _ANTHROPIC),
+            Switch(".*", {"thinking": {"type": "adaptive"}}, _DISABLED, _ANTHROPIC),
+        ),
+    ),
+    ThinkingApi(
+        r"generativelanguage\.googleapis\.com",
+        "gemini-.*",
+        (
+            Switch(r"(models/)?gemini-(2\.5-pro|[34]|\w+(-lite)?-latest).*", _SOME_REASONING, None, _GEMINI),
+            Switch(".*", _SOME_REASONING, NO_REASONING, _GEMINI),
+        ),
+    ),
+    ThinkingApi(
+        r"api\.deepseek\.com",
+        r"deepseek-(chat|reasoner|(v\d+-)?(flash|pro))",
+        (Switch(".*", {"thinking": {"type": "enabled"}}, _DISABLED, "DeepSeek's guide to thinking mode"),),
+    ),
+    ThinkingApi(
+        r"openrouter\.ai|api\.together\.(ai|xyz)",
+        "",
+        (
+            Switch(r"(?i:.*/(gpt-oss|deepseek-r1).*)", {}, None, "OpenRouter's list of models, as `mandatory`"),
+            Switch(
+                ".*",
+                {"reasoning": {"enabled": True}},
+                {"reasoning": {"enabled": False}},
+                f"OpenRouter's guide to reasoning tokens; Together, {_REPORTS}",
+            ),
+        ),
+    ),
+    ThinkingApi(
+        r".+:11434|ollama\.com",
+        "",
+        (
+            Switch("gpt-oss.*", _SOME_REASONING, None, f"Ollama, {_REPORTS}"),
+            Switch(".*", _SOME_REASONING, NO_REASONING, f"Ollama, {_REPORTS}"),
+        ),
+    ),
+)
+
+GATEWAY_PREFIX = re.compile("^(openai|azure|anthropic|gemini|deepseek)/")
+"""LiteLLM 1.108 puts the provider before a model's name."""
+
+TEMPLATE_FIELD = "chat_template_kwargs"
+
+
+def _template_switch(variable: str, on: object, off: object, source: str) -> Switch:
+    return Switch(".*", {TEMPLATE_FIELD: {variable: on}}, {TEMPLATE_FIELD: {variable: off}}, source)
+
+
+TEMPLATE_SWITCHES = (
+    _template_switch("enable_thinking", True, False, "Qwen3, Gemma 4, GLM and Nemotron, by vLLM 0.36's parsers"),
+    _template_switch("thinking", True, False, "DeepSeek V3.1 and Kimi K2.5, by vLLM 0.36's parsers"),
+    _template_switch("thinking_mode", "enabled", "disabled", "MiniMax M3, by vLLM 0.36's parser"),
+    _template_switch("thinking_budget", -1, 0, "Seed-OSS's chat template"),
+)
+
+SWITCHED_BY_VLLM = _any_of(
+    Fact(r"(DeepseekV(32|41?)|KimiK31?|Qwen4Moe)For\w+", "vLLM 0.36, config/model.py, renderers/ and tokenizers/"),
+)
+"""vLLM writes the prompts of these architectures in code of its own, which takes `enable_thinking`."""
+
+TEMPLATE_ROUTES = (("/tokenize", "tokens"), ("/apply-template", "prompt"))
+"""vLLM and llama.cpp apply their chat templates at these routes, and return the prompt in these fields."""
+
+THINKING_FIELDS = (
+    ("reasoning_effort",),
+    ("enable_thinking",),
+    ("thinking", "type"),
+    ("reasoning", "enabled"),
+    ("reasoning", "effort"),
+    ("reasoning", "max_tokens"),
+    ("extra_body", "google", "thinking_config", "thinking_budget"),
+    ("extra_body", "google", "thinking_config", "thinking_level"),
+    (TEMPLATE_FIELD, "enable_thinking"),
+    (TEMPLATE_FIELD, "thinking"),
+    (TEMPLATE_FIELD, "thinking_mode"),
+    (TEMPLATE_FIELD, "thinking_budget"),
+    (TEMPLATE_FIELD, "reasoning_effort"),
+)
+"""The places where a request to any of the above, or to DashScope, says whether the model thinks."""
+
+THINKING_OFF_VALUES = (False, 0, "none", "disabled")

@@ -16,6 +16,8 @@ SUBJECT = "subject"
 Method = Literal["generate", "letters", "text"]
 """How a model's choice is found: from a reply that it writes, or from the likelihood of the letters or of the texts."""
 
+Thinking = Literal["on", "off"]
+
 RunState = Literal["queued", "running", "stopped", "crashed", "complete", "damaged"]
 
 CONTINUOUS_METRICS: dict[Method, tuple[str, ...]] = {
@@ -73,6 +75,8 @@ StopKind = Literal[
     "no_route",
     "no_chat_template",
     "no_logprobs",
+    "responses_only",
+    "thinking_refused",
     "unfit_rows",
     "rejections",
     "last_rows_rejected",
@@ -444,6 +448,8 @@ class RunResult(Record):
     """A checkpoint has a training step, and a pattern that stands for its training run."""
     protocol: ProtocolName
     method: Method = "generate"
+    thinking: Thinking | None = None
+    """What `--thinking` was set to."""
     prompting: Prompting = Prompting()
     retry: Retry | None = None
     reader_version: int = 1
@@ -530,6 +536,7 @@ class RunSummary(Record):
     protocol: ProtocolName | None
     method: Method | None
     constrained: bool | None
+    thinking: Thinking | None
     limit: int | float | None
     is_sampled: bool
     retry: Retry | None

@@ -109,6 +109,39 @@ def error(status: int, message: str, code: str | None = None, headers: Mapping[s
     return web.json_response({"error": {"message": message, "code": code}}, status=status, headers=headers)
 
 
+def reasoning_model(then: Behaviour | None = None, *, can_stop: bool = True) -> Behaviour:
+    """Refuse what OpenAI's current models refuse, in the words of third parties' recorded responses."""
+
+    def behaviour(call: Call) -> web.StreamResponse | Awaitable[web.StreamResponse | None] | None:
+        refusal = _refusal_of_reasoning_model(call.body, can_stop=can_stop)
+        if refusal:
+            return error(400, refusal)
+        return then(call) if then else None
+
+    return behaviour
+
+
+def _refusal_of_reasoning_model(body: dict[str, Any], *, can_stop: bool) -> str | None:
+    thinks = body.get("reasoning_effort") != "none"
+    if "max_tokens" in body:
+        return (
+            "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+        )
+    if not isinstance(body.get("logprobs", False), bool):
+        return "Invalid type for 'logprobs': expected a boolean, but got an integer instead."
+    if not (thinks or can_stop):
+        return "Unsupported value: 'reasoning_effort' does not support 'none' with this model."
+    if body.get("top_logprobs", 0) > 5:
+        return "Invalid value for 'top_logprobs': must be less than or equal to 5."
+    if thinks and body.get("temperature", 1) != 1:
+        return "Unsupported value: 'temperature' does not support 0 with this model."
+    if thinks and body.get("logprobs"):
+        return "Unsupported parameter: 'logprobs' is not supported with this model."
+    if body.get("max_completion_tokens", 4) < 4:
+        return "Could not finish the message because max_tokens or model output limit was reached."
+    return None
+
+
 def reset(call: Call, sent: bytes = b"") -> web.Response:
     """Drop the connection, after `sent` if given."""
     transport = call.request.transport

@@ -41,6 +41,7 @@ _EQUIVALENTS = {
     "--tensor-parallel": ("tensor-parallel-size", "tp"),
     "--judge-model": ("judge", "judge-model-args"),
     "--extra-body": ("gen-kwargs",),
+    "--thinking": ("enable-thinking", "think", "no-think", "no-thinking", "reasoning"),
     "--max-cost": ("budget", "cost-limit"),
 }
 _OF_EVAL = ("generation-config", "dataset-args", "eval-type")

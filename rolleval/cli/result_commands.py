@@ -191,7 +191,12 @@ def _as_row(run: RunSummary) -> list[str]:
     # An incomplete run's missing rows count as wrong, which a bare figure would not say.
     accs = {name: metrics["acc"] for name, metrics in run.metrics.items() if run.complete}
     scores = [f"{name} {plain_percent(acc.value) if acc else 'unscored'}{note}" for name, acc in accs.items()]
-    asked = f"({excerpt(run.protocol.title, 30)}, {run.method}{', constrained' if run.constrained else ''})"
+    ways = [excerpt(run.protocol.title, 30), str(run.method)]
+    if run.constrained:
+        ways.append("constrained")
+    if run.thinking:
+        ways.append(f"thinking {run.thinking}")
+    asked = f"({', '.join(ways)})"
     names = dict.fromkeys([run.name or run.model, run.model, *([f"tags: {', '.join(run.tags)}"] if run.tags else [])])
     return [
         run.run_id,

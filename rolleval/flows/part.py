@@ -21,6 +21,7 @@ from rolleval.flows.evaluate import run_on_its_page, unit_threads
 from rolleval.flows.prefect_internals import leave_out_closing_traceback
 from rolleval.flows.ui import copy_log_to_prefect
 from rolleval.models.identity import has_identity, identity_of
+from rolleval.models.thinking_switch import has_only_a_switch_added
 from rolleval.pipeline.answering.parts import spent_by_part
 from rolleval.pipeline.answering.spending import spent_or_lost
 from rolleval.pipeline.prepare import check_resumable, join_run
@@ -119,7 +120,7 @@ def _is_of_model(manifest: Manifest, config: RunConfig) -> bool:
     if bool(record.weights) == bool(config.api_url):
         return False
     identity = identity_of(config.model, config.api_url, config.model_id, ServerOptions.of(config), record.weights)
-    if not has_identity(record, identity) or manifest.settings.extra_body != config.extra_body:
+    if not has_identity(record, identity) or not has_only_a_switch_added(manifest.settings, config.extra_body):
         return False
     judge = manifest.marking.judge
     if not judge:

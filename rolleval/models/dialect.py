@@ -33,6 +33,8 @@ class _Adaptation(NamedTuple):
     drops_stream_options: bool = False
     needs_stream: bool = False
     renames_limit: bool = False
+    stops_thinking: bool = False
+    """Under `letters`, OpenAI's models are told not to reason, since they give log-probabilities only then."""
     most_reply_tokens: float = math.inf
     crowded_from: float = math.inf
     """The length, in bytes, of the shortest prompt that left no room for `max_tokens`."""
@@ -46,6 +48,7 @@ class _Adaptation(NamedTuple):
             self.drops_stream_options or later.drops_stream_options,
             self.needs_stream or later.needs_stream,
             self.renames_limit or later.renames_limit,
+            self.stops_thinking or later.stops_thinking,
             min(self.most_reply_tokens, later.most_reply_tokens),
             min(self.crowded_from, later.crowded_from),
             later.context_tokens or self.context_tokens,
@@ -148,6 +151,8 @@ class Dialect:
         self, prompt: Prompt | PromptNeeds, adaptation: _Adaptation, paced_limit: int | None
     ) -> dict[str, Any]:
         sent = self._requested.extra_fields()
+        if adaptation.stops_thinking:
+            sent = providers.NO_REASONING | sent
         if not adaptation.drops_temperature:
             sent["temperature"] = self._requested.temperature
         limit = self._limit(prompt, adaptation)
@@ -170,6 +175,8 @@ class Dialect:
             yield _Trial(_Adaptation(drops_stream_options=True), bool(_STREAM_OPTIONS.search(text)))
         if providers.STREAM_ONLY.search(refusal):
             yield _Trial(_Adaptation(needs_stream=True), bool(providers.STREAM_ONLY.search(text)))
+        if self._requested.method == "letters" and providers.LOGPROBS_NEED_NO_REASONING.search(refusal):
+            yield _Trial(_Adaptation(stops_thinking=True), bool(providers.LOGPROBS_NEED_NO_REASONING.search(text)))
         over = providers.OVER_A_MINUTES_TOKENS.search(refusal)
         if over:
             adaptation = _fitting_a_minute(int(over[1]), int(over[2]) - (sent_limit or 0), prompt.size)

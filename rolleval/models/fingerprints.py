@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from rolleval import providers
 from rolleval.control import Control, Stop
 from rolleval.datasets.benchmark import Message
 from rolleval.models.access import Credentials, KeyCommandError
@@ -325,6 +326,8 @@ class Prober:
                 self._add(found, probe, outcome)
                 return True
             self.fault = excerpt(outcome.message, 200)
+            if self._refuses_the_switch(outcome):
+                return False
             if outcome.is_refusal and self._style + 1 < _STYLES and not found.replies:
                 self._style += 1
             elif outcome.cause in _PASSING and self._pauses:
@@ -333,6 +336,11 @@ class Prober:
             else:
                 return False
         return False
+
+    def _refuses_the_switch(self, fault: Fault) -> bool:
+        """Tell whether the rows will be refused too, so that plainer probes would be paid for in vain."""
+        is_about_thinking = providers.THINKING_REFUSED.search(fault.message) and "temperature" not in fault.message
+        return bool(self._model.settings.thinking and fault.is_refusal and is_about_thinking)
 
     async def _send(self, client: ChatClient, probe: str) -> _Answered | Fault:
         messages: list[Message] = [{"role": "user", "content": probe}]

@@ -18,11 +18,7 @@ _TOGETHER_HOSTS = ("api.together.ai", "api.together.xyz")
 FIRST_ROWS = 10
 """A run is stopped once this many rows have put almost nothing on the letters."""
 
-THINKING_SWITCHES = (
-    """To turn thinking off, add --extra-body '{"chat_template_kwargs": {"enable_thinking": false}}' for a local """
-    """model or a vLLM, '{"reasoning_effort": "none"}' for OpenAI, or '{"thinking": {"type": "disabled"}}' for """
-    "DeepSeek. To let the model think, use --method generate"
-)
+THINKING_SWITCHES = "Add --thinking off, or let the model think under --method generate"
 
 _LEAST_MASS = 0.01
 # OpenAI, DeepSeek and vLLM write this in place of minus infinity.

@@ -57,6 +57,7 @@ class Cause(Enum):
     MODEL = auto()
     URL = auto()
     NO_CHAT_TEMPLATE = auto()
+    RESPONSES_ONLY = auto()
     NO_LOGPROBS = auto()
     NOTHING_TO_SCORE = auto()
     """The model's outputs cannot give a score, whatever the row. The message says why, and what to change."""
@@ -65,7 +66,7 @@ class Cause(Enum):
     """The limit that cut the prompt's stored reply still stands, so the prompt was not sent again."""
 
 
-_ABOUT_ACCOUNT = (Cause.KEY, Cause.QUOTA, Cause.MODEL, Cause.URL, Cause.NO_CHAT_TEMPLATE)
+_ABOUT_ACCOUNT = (Cause.KEY, Cause.QUOTA, Cause.MODEL, Cause.URL, Cause.NO_CHAT_TEMPLATE, Cause.RESPONSES_ONLY)
 
 
 class ErrorResponse(NamedTuple):
@@ -205,6 +206,8 @@ def _cause(response: ErrorResponse) -> Cause:
         return Cause.QUOTA
     if providers.NO_CHAT_TEMPLATE.search(message):
         return Cause.NO_CHAT_TEMPLATE
+    if providers.RESPONSES_API_ONLY.search(message):
+        return Cause.RESPONSES_ONLY
     if providers.OVER_A_MINUTES_TOKENS.search(message):
         return Cause.TOO_LONG
     if status == 429:

@@ -58,6 +58,7 @@ _STOPS: dict[Cause, tuple[StopKind, str]] = {
     Cause.QUOTA: ("quota", "says that the quota or credit is spent"),
     Cause.MODEL: ("unknown_model", "does not serve this model"),
     Cause.NO_CHAT_TEMPLATE: ("no_chat_template", "has no chat template for this model"),
+    Cause.RESPONSES_ONLY: ("responses_only", "has no chat route for this model, which needs the Responses API"),
     Cause.NO_LOGPROBS: ("no_logprobs", "gives no log-probabilities for this method"),
     Cause.URL: ("no_route", "has no such route for this model"),
 }
@@ -278,7 +279,9 @@ class CircuitBreaker:
         if not is_plausible and not was_rejected_earlier:
             self._recently_refused.append(True)
         never_worked = accepted < _FIRST_ROWS and self._rejects_nearly_all(_FIRST_ROWS)
-        if never_worked or sum(self._recently_refused) >= NEARLY_ALL * RECENT_ROWS:
+        if not accepted and self._refuses_the_switch(fault):
+            self._stop_for_the_switch(fault)
+        elif never_worked or sum(self._recently_refused) >= NEARLY_ALL * RECENT_ROWS:
             self._stop_for_rejections(fault)
 
     def on_account_fault(self, fault: Fault, prompt: Prompt, number: int, *, is_first: bool) -> None:
@@ -397,6 +400,22 @@ class CircuitBreaker:
     def _rejects_nearly_all(self, at_least: int) -> bool:
         seen = self._reused + self.replies + self._rejections
         return self._rejections >= max(at_least, NEARLY_ALL * seen)
+
+    def _refuses_the_switch(self, fault: Fault) -> bool:
+        settings = self._model.settings
+        # Under letters, the dialect may have turned thinking off by itself.
+        may_have_a_switch = settings.thinking is not None or settings.method == "letters"
+        is_about_thinking = bool(providers.THINKING_REFUSED.search(fault.own_words))
+        return may_have_a_switch and is_about_thinking and fault.cause is Cause.REQUEST
+
+    def _stop_for_the_switch(self, fault: Fault) -> None:
+        self._blames_endpoint = True
+        settings = self._model.settings
+        if settings.method == "letters" and not settings.thinking:
+            self._halt("no_logprobs", "gives no log-probabilities while this model thinks", fault, is_bad_input=True)
+        else:
+            problem = f"refuses to turn this model's thinking {settings.thinking}"
+            self._halt("thinking_refused", problem, fault, is_bad_input=True)
 
     def _stop_for_rejections(self, fault: Fault) -> None:
         self._blames_endpoint = True

@@ -1,6 +1,6 @@
-"""Notice that a model's replies hold only thinking, from which no answer is ever read."""
+"""Notice that replies hold only thinking, from which no answer is read, or thinking that was turned off."""
 
-from rolleval.advice import for_the_reader, option_name, way_to_ask_anew
+from rolleval.advice import option_name, option_with, way_to_ask_anew
 from rolleval.control import Stop
 from rolleval.models.model import Model
 from rolleval.models.responses import Completion
@@ -8,17 +8,15 @@ from rolleval.store.answers import Answer, is_blank
 
 FIRST_REPLIES = 16
 
-_THINKING_SWITCHES = (
-    '\'{"chat_template_kwargs": {"enable_thinking": false}}\' (vLLM, SGLang), '
-    '\'{"thinking": {"type": "disabled"}}\' (DeepSeek) or \'{"reasoning_effort": "none"}\' (OpenAI)'
-)
+# The empty pair of tags in a reply without thinking may be counted as a few tokens of it.
+_TOKENS_OF_TAGS = 8
 _PARSER_SWITCH = "start the server with the --reasoning-parser that fits the model, or without one"
 
 
 class ThinkingCheck:
-    """Stops a run whose first replies have no content.
+    """Stops a run whose first replies have no content, or have thinking although it is off.
 
-    Until a reply with content has come, the others are in doubt. They are stored as failures, so that no later run
+    Until a sound reply has come, the others are in doubt. They are stored as failures, so that no later run
     scores them, and as replies once the doubt is lifted.
     """
 
@@ -29,10 +27,13 @@ class ThinkingCheck:
         self._has_stored_replies = has_stored_replies
         self._doubted = 0
         self._cut = 0
+        self._ignoring = 0
 
     def doubts(self, reply: Answer | Completion) -> bool:
-        if self.is_cleared or not is_blank(reply.reply):
+        if self.is_cleared:
             return False
+        if not is_blank(reply.reply):
+            return self._ignores_the_switch(reply)
         has_thought = not is_blank(reply.reasoning) or bool(reply.reasoning_tokens)
         if reply.finish_reason != "length":
             return has_thought
@@ -45,7 +46,9 @@ class ThinkingCheck:
     def on_reply(self, reply: Answer | Completion) -> None:
         if self.doubts(reply):
             self._doubted += 1
-            if reply.finish_reason == "length":
+            if not is_blank(reply.reply):
+                self._ignoring += 1
+            elif reply.finish_reason == "length":
                 self._cut += 1
             if self._doubted == FIRST_REPLIES:
                 self._halt()
@@ -61,7 +64,18 @@ class ThinkingCheck:
         else:
             self._halt()
 
+    def _ignores_the_switch(self, reply: Answer | Completion) -> bool:
+        has_thought = not is_blank(reply.reasoning) or (reply.reasoning_tokens or 0) > _TOKENS_OF_TAGS
+        return has_thought and self._model.settings.thinking == "off"
+
     def _halt(self) -> None:
+        if self._ignoring:
+            self._stop.request(
+                f"The first replies have reasoning in spite of {option_with('thinking', 'off')}, so this endpoint "
+                "ignores the switch. Run again without it.",
+                is_bad_input=True,
+            )
+            return
         if 2 * self._cut > self._doubted:
             max_tokens = option_name("max_tokens")
             cause = f"thinking took all of {max_tokens} (now {self._model.most_reply_tokens}) or of the context"
@@ -69,8 +83,12 @@ class ThinkingCheck:
         else:
             cause = "they end without leaving the field `reasoning`"
             remedy = _PARSER_SWITCH
+        if self._model.settings.thinking == "off":
+            advice = f"Thinking is turned off already, so {remedy}"
+        else:
+            advice = f"{_turn_thinking_off()}, or {remedy}"
         self._stop.request(
-            f"The first replies have only reasoning and no content: {cause}. {_turn_thinking_off()}, or {remedy}. "
+            f"The first replies have only reasoning and no content: {cause}. {advice}. "
             "Then run again: these replies are not reused.",
             is_bad_input=True,
         )
@@ -85,8 +103,4 @@ def refusal_of_stored_thinking(replies: int) -> str:
 
 
 def _turn_thinking_off() -> str:
-    return for_the_reader(
-        f"Turn thinking off with --extra-body {_THINKING_SWITCHES}",
-        "Turn thinking off with `extra_body` in the watch file: {chat_template_kwargs = {enable_thinking = false}} "
-        '(vLLM, SGLang), {thinking = {type = "disabled"}} (DeepSeek) or {reasoning_effort = "none"} (OpenAI)',
-    )
+    return f"Turn thinking off with {option_with('thinking', 'off')}"

@@ -43,7 +43,7 @@ from rolleval.models.prices import listed_price, stated_price
 from rolleval.pipeline.migration import migrate_model, migrated_run
 from rolleval.pipeline.selection import most_rows
 from rolleval.results import Prompting, StopReason
-from rolleval.runs.methods import check_method, check_rows, settings_for
+from rolleval.runs.methods import check_method, check_rows, fitted_to_its_model, settings_for
 from rolleval.runs.run import (
     Run,
     known_api_keys,
@@ -155,7 +155,7 @@ def draft_run(
     )
     # The rows come last, since reading them may take minutes.
     manifest = _with_api_key_rules(manifest, config)
-    run = open_run(store, manifest, attempt_options(config))
+    run = fitted_to_its_model(open_run(store, manifest, attempt_options(config)))
     if will_ask:
         check_attempt(run, run.models)
         if not config.ray and (config.fresh or not store.list(f"answers/{model.folder}")):
@@ -165,7 +165,7 @@ def draft_run(
     check_rows(store, config.method, benchmarks)
     if config.precision:
         benchmarks = [b.model_copy(update={"sampled": most_rows(b.population, config.precision)}) for b in benchmarks]
-    run = replace(run, store=store, manifest=manifest.model_copy(update={"benchmarks": benchmarks}))
+    run = replace(run, store=store, manifest=run.manifest.model_copy(update={"benchmarks": benchmarks}))
     for one in run.models:
         migrate_model(store, one.record, one.server, draft=run)
     return run

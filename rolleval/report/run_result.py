@@ -90,6 +90,8 @@ def result_blocks(result: RunResult, *, to_publish: bool = False, with_paths: bo
 
 
 def ways_of_asking(result: RunResult) -> Iterator[str]:
+    if result.thinking:
+        yield f"Thinking was {result.thinking} ({option_name('thinking')})."
     if result.constrained:
         yield f"Replies were constrained to each row's valid answers ({option_name('constrain')})."
     if result.imported:

@@ -49,6 +49,7 @@ class ListedRun:
             protocol=manifest and manifest.protocol_name,
             method=manifest and manifest.settings.method,
             constrained=manifest and manifest.settings.constrain,
+            thinking=manifest and manifest.settings.thinking,
             limit=manifest and manifest.limit,
             is_sampled=any(benchmark.sample for benchmark in figures.values()),
             retry=manifest and manifest.retry,

@@ -1,14 +1,22 @@
-"""What each `--method` asks with, and which options and rows it cannot take."""
+"""What each `--method` asks with, and which options, models and rows it cannot take."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from urllib.parse import urlsplit
 
-from rolleval.advice import option_name
+from rolleval import providers
+from rolleval.advice import StoppedError, option_name
 from rolleval.config import RunConfig
 from rolleval.datasets.benchmark import Benchmark
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.pinning import pinned_rows
 from rolleval.errors import InputError
-from rolleval.results import Method
+from rolleval.models.model import Model
+from rolleval.models.thinking_switch import must_think, with_thinking
+from rolleval.results import Method, StopReason
+from rolleval.runs.run import Run
+from rolleval.store import runs
 from rolleval.store.files import Store
 from rolleval.store.manifest import Protocol, SelectedBenchmark, Settings
 
@@ -25,6 +33,33 @@ def settings_for(config: RunConfig, protocol: Protocol) -> Settings:
     # Some endpoints give the probabilities after the temperature has scaled them, and 1 leaves them as they are.
     has_cue = config.completions and config.method == "letters"
     return Settings(temperature=1, max_tokens=1, extra_body=config.extra_body, method=config.method, has_cue=has_cue)
+
+
+def fitted_to_its_model(draft: Run) -> Run:
+    """Give a draft its model's own fields for `--thinking`, or refuse what the model cannot do."""
+    for model in draft.models:
+        _refuse_unaskable(model)
+    if not draft.config.thinking:
+        return draft
+    settings = with_thinking(draft.model, draft.config.thinking, _earlier_settings(draft))
+    return replace(draft, manifest=draft.manifest.model_copy(update={"settings": settings}))
+
+
+def _refuse_unaskable(model: Model) -> None:
+    """Refuse what an API is known to refuse, which a batch would show only hours later."""
+    is_at_openai = re.fullmatch(providers.OPENAI_HOSTS, urlsplit(model.api_url or "").netloc)
+    if is_at_openai and providers.RESPONSES_API_MODELS.fullmatch(model.name):
+        text = f"{model.name} answers only through OpenAI's Responses API."
+        raise StoppedError(StopReason(kind="responses_only", text=text, role=model.role))
+    if model.settings.method == "letters" and must_think(model):
+        text = f"{model.name} cannot stop thinking, so no letter comes first."
+        raise StoppedError(StopReason(kind="no_logprobs", text=text))
+
+
+def _earlier_settings(draft: Run) -> Iterator[Settings]:
+    for manifest in runs.readable_manifests(draft.store, runs.run_ids(draft.store)):
+        if manifest.model.identity == draft.manifest.model.identity:
+            yield manifest.settings
 
 
 def check_method(config: RunConfig, benchmarks: Sequence[Benchmark]) -> None:

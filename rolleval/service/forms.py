@@ -49,6 +49,7 @@ _OF_A_LISTED_MODEL = (
     "stream",
     "model_id",
     "price",
+    "thinking",
     "extra_body",
     "server_args",
     "trust_remote_code",
@@ -109,7 +110,7 @@ class EvaluateForm(_RunOptions):
     other_model: str | None = _field(
         "Another model: name",
         f"With {ANOTHER_MODEL}: the API's name for it, or without a URL its name on Hugging Face.",
-        **_text_like(r"^([A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,199})?$", "A name without spaces (such as gpt-4o)"),
+        **_text_like(r"^([A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,199})?$", "A name without spaces (such as gpt-6-luna)"),
     )
     api_url: str | None = _field(
         "Another model: API URL",
@@ -356,6 +357,8 @@ def _without_what_does_not_apply(config: RunConfig, changes: dict[str, Any]) -> 
         unfit |= {"shots": 0, "split": "test"}
     if config.method != "generate":
         unfit |= {name: RunConfig.model_fields[name].default for name in ONLY_FOR_REPLIES}
+    if config.method == "text" or (config.method == "letters" and config.thinking == "on"):
+        unfit |= {"thinking": None}
     if config.method != "generate" or not any(benchmark.judge_scale for benchmark in benchmarks):
         unfit |= dict.fromkeys(("judge_model", "judge_api_url", "judge_prompt", "judge_scale", "judge_price"))
         unfit |= {"judge_extra_body": {}, "judge_header": []}

@@ -54,7 +54,17 @@ FILE_VARIABLE = "ROLLEVAL_WATCH"
 """This variable tells a worker's flow runs where the file is. A parameter would let a form change the path."""
 
 _OF_AN_API = ("header", "api_key_command")
-_IN_A_CACHE_KEY = {"model", "api_url", "store", "method", "completions", "temperature", "max_tokens", "extra_body"}
+_IN_A_CACHE_KEY = {
+    "model",
+    "api_url",
+    "store",
+    "method",
+    "completions",
+    "temperature",
+    "max_tokens",
+    "extra_body",
+    "thinking",
+}
 _REFUSED = {
     "fresh": 'would pay for every row at every roll. Use refresh = "30d"',
     "judge_fresh": "would pay for every verdict at every roll. Give --judge-fresh to one `rolleval run`",

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rolleval.results import Method, Price, Prompting, ProtocolName, Record, Retry
+from rolleval.results import Method, Price, Prompting, ProtocolName, Record, Retry, Thinking
 
 Aggregation = Literal["rows", "subsets", "tasks"]
 Normalisation = Literal["none", "characters", "unconditional"]
@@ -69,6 +69,8 @@ class Settings(Record):
     method: Method = _added_later("generate")
     has_cue: bool = _added_later(False)
     """A prompt for `/completions` ends with the answer's marker, and a generated reply stops at a blank line."""
+    thinking: Thinking | None = _added_later(None)
+    """The fields that this stands for are in `extra_body`, so a cache key is the same as with those written by hand."""
 
     def as_request(self) -> dict[str, Any]:
         """Return the settings that a cache key covers."""

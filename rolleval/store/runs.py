@@ -65,7 +65,7 @@ def find_runs(store: Store, reference: str) -> Iterator[Manifest]:
     of_model: list[Manifest] = []
     is_named = False
     candidates = known if is_run_name(reference) else []
-    for manifest in _readable_manifests(store, candidates):
+    for manifest in readable_manifests(store, candidates):
         if name_of_run(manifest) == reference:
             is_named = True
             yield manifest
@@ -93,7 +93,7 @@ def in_parallel(read: Callable[[str], T], ids: Sequence[str]) -> Iterator[T]:
             yield from pool.map(read, ids[start : start + _READERS])
 
 
-def _readable_manifests(store: Store, ids: Sequence[str]) -> Iterator[Manifest]:
+def readable_manifests(store: Store, ids: Sequence[str]) -> Iterator[Manifest]:
     def read(run_id: str) -> Manifest | None:
         # One damaged run must not keep the others from being found.
         with suppress(DamagedFileError):
@@ -234,6 +234,7 @@ def unscored_result(store: Store, manifest: Manifest) -> RunResult:
         step=manifest.model.step,
         series=manifest.model.series,
         method=manifest.settings.method,
+        thinking=manifest.settings.thinking,
         prompting=manifest.prompting,
         retry=manifest.retry,
         complete=False,

@@ -12,7 +12,7 @@ from testkit.batches import BatchStandIn
 from testkit.endpoint import completion
 from tests.support import FULL
 
-SWITCH = {"chat_template_kwargs": {"enable_thinking": False}}
+SWITCH = {"thinking": {"type": "disabled"}}
 
 
 def only_reasoning(*_):
@@ -27,11 +27,12 @@ def endpoint():
 
 def test_the_run_stops_early_and_the_switch_that_it_names_works(endpoint, cli, flags):
     endpoint.behaviour = lambda call: None if SWITCH.items() <= call.body.items() else only_reasoning()
+    flags = [*flags[2:], "--model", "deepseek-flash"]
     stopped = cli("run", *flags, "--concurrency", 1)
     assert stopped.returncode == 2
     assert endpoint.requests == 16
-    assert json.dumps(SWITCH) in " ".join(stopped.stderr.split())
-    assert cli("run", *flags, "--extra-body", json.dumps(SWITCH)).returncode == 0
+    assert "--thinking off" in " ".join(stopped.stderr.split())
+    assert cli("run", *flags, "--thinking", "off").returncode == 0
 
 
 @pytest.mark.parametrize("limit", [1, None])

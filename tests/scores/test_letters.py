@@ -12,7 +12,7 @@ from rolleval.models import likelihood_client
 from rolleval.models.next_tokens import FIRST_ROWS, letter_logprobs, list_requests
 from rolleval.store import answer_files
 from testkit import likelihood
-from testkit.endpoint import completion_document, error
+from testkit.endpoint import completion_document, error, reasoning_model
 from testkit.likelihood import LikelihoodStandIn, usual_logprob
 from tests.support import mera_rows, samples_of, write_jsonl, write_mera
 
@@ -109,19 +109,23 @@ def test_together_is_known_by_its_address():
     assert list_requests("chat", "https://api.together.ai/v1")[0].fields() == {"logprobs": 20}
 
 
-def test_the_switch_for_openais_reasoning_models_works(ask, endpoint):
-    def openai(call):
-        if call.body.get("reasoning_effort") != "none":
-            return error(400, "Unsupported parameter: 'logprobs' is not supported with this model.")
-        if call.body["max_tokens"] == 1:
-            return error(400, "Could not finish the message because max_tokens or model output limit was reached.")
-        return SOUND(call)
+@pytest.mark.parametrize("thinking", [None, "off"])
+def test_openais_current_models_are_scored(ask, endpoint, thinking):
+    endpoint.behaviour = reasoning_model(SOUND)
+    assert ask(model="gpt-6-luna", thinking=thinking).benchmarks["animals"].metrics["acc"].value == 1
+    assert ask(model="gpt-6-luna", thinking=thinking).reused == 4
 
-    endpoint.behaviour = openai
-    with pytest.raises(InputError, match="reasoning_effort") as refusal:
+
+def test_one_that_cannot_stop_thinking_is_told_to_generate(ask, endpoint):
+    endpoint.behaviour = reasoning_model(SOUND, can_stop=False)
+    with pytest.raises(InputError, match=r"while this model thinks.*--method generate"):
         ask()
-    switch = json.loads(re.search("--extra-body '(.+?)'", str(refusal.value))[1])
-    assert ask(extra_body=switch).benchmarks["animals"].metrics["acc"].value == 1
+
+
+def test_a_stated_effort_is_never_replaced(ask, endpoint):
+    endpoint.behaviour = reasoning_model(SOUND)
+    with pytest.raises(InputError, match="no log-probabilities"):
+        ask(extra_body={"reasoning_effort": "low"})
 
 
 @pytest.mark.parametrize("is_vllm", [False, True])
@@ -134,25 +138,25 @@ def test_a_model_that_thinks_first_is_stopped_and_never_gets_a_score(evaluate, c
 
         endpoint.next_tokens = next_tokens
         for _ in range(2):
-            with pytest.raises(InputError, match=r"on the options' letters.*<think>") as refusal:
+            with pytest.raises(InputError, match=r"on the options' letters.*<think>.*--thinking off"):
                 evaluate(method="letters", api_url=endpoint.url)
             assert endpoint.requests == FIRST_ROWS
         with pytest.raises(InputError, match="on the options' letters"):
             evaluate(method="letters", api_url=endpoint.url, limit=1)
         assert cli("merge", "latest", "--store", store).returncode == 2
-        switch = json.loads(re.search("--extra-body '(.+?)'", str(refusal.value))[1])
+        switch = {"chat_template_kwargs": {"enable_thinking": False}}
         assert evaluate(method="letters", api_url=endpoint.url, extra_body=switch).complete
 
 
 def test_a_few_rows_that_begin_with_thinking_get_no_score(ask, endpoint):
     endpoint.behaviour = listing(lambda _: ("<think>", 0.0, {"<think>": 0.0, "Okay": -20.0}))
-    with pytest.raises(InputError, match="enable_thinking"):
+    with pytest.raises(InputError, match="--thinking off"):
         ask()
 
 
 def test_a_first_reply_with_only_reasoning_names_the_switch(ask, endpoint):
     endpoint.behaviour = lambda call: reply(call, message={"content": None, "reasoning_content": "We"})
-    with pytest.raises(InputError, match=r'thinks before it answers.*"type": "disabled"'):
+    with pytest.raises(InputError, match=r"thinks before it answers.*--thinking off"):
         ask()
     assert endpoint.requests == 1
 

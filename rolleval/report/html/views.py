@@ -324,6 +324,7 @@ def settings_of(run: Run) -> dict[str, str]:
         "Served as": ", ".join(result.served_models) * (not weights),
         "Protocol": f"{result.protocol.title} ({result.protocol.digest})",
         "Method": result.method,
+        "Thinking": result.thinking or "",
         "Reader of replies": f"version {result.reader_version}" if result.method == "generate" else "",
         "Request": json.dumps(request, ensure_ascii=False),
         "Oldest reused answer": f"{result.reused_oldest:%Y-%m-%d %H:%M} UTC" if result.reused_oldest else "",
