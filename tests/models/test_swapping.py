@@ -42,7 +42,7 @@ def test_one_server_gives_each_checkpoint_its_own_scores_and_takes_no_call_witho
     write_checkpoints(snapshot, tmp_path / "out", are_adapters=are_adapters)
     for name, value in {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", **VLLM_ON_A_CPU}.items():
         monkeypatch.setenv(name, value)
-    post, statuses = server._Server._post, []
+    post, statuses = server.LocalServer._post, []
 
     def without_the_key_first(self, call):
         address = f"http://127.0.0.1:{self.port}"
@@ -51,7 +51,7 @@ def test_one_server_gives_each_checkpoint_its_own_scores_and_takes_no_call_witho
         statuses.append(httpx.get(f"{address}/health").status_code)
         return post(self, call)
 
-    monkeypatch.setattr(server._Server, "_post", without_the_key_first)
+    monkeypatch.setattr(server.LocalServer, "_post", without_the_key_first)
     flags = ["--backend", backend]
     if backend == "vllm":
         program = shutil.which(ROOT / ".tools/vllm/bin/vllm") or missing_program("vLLM's CPU build")
