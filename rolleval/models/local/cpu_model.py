@@ -4,13 +4,17 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rolleval.models.local.prefix_tree import PrefixTree, Text, prefix_tree_for
 from rolleval.models.local.tensors import COMPILED_PREFIX, is_compiled, mismatch, tensors_in
 from rolleval.text import excerpt
 
@@ -29,13 +33,14 @@ _TOKENS_A_PASS = 1024
 _TOKENS_A_GENERATION = 8192
 _MOST_REPLIES = 32
 _LOOP_CHECK_TOKENS = 16
+_HAS_ONEDNN_WITH_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 _SHORTEST_STRETCH = 128
 _MOST_NEW_SHARE = 0.2
 
 
 class WeightsError(Exception):
-    """Some weights did not load. `diagnosis` knows this class by its name in the server's log."""
+    """Some weights did not load. `server_log` knows this class by its name in the server's log."""
 
 
 def load_model(location: str, dtype: str, source: dict[str, Any]) -> Any:
@@ -111,10 +116,12 @@ def _check(missing: Collection[str], unexpected: Collection[str]) -> None:
 
 @dataclass
 class Scoring:
-    """A request for the log-probability of each token of a prompt, or for all those of the token after it."""
+    """A request for the log-probabilities of a prompt's last tokens, or for all those of the token after it."""
 
     ids: list[int]
-    is_for_next_token: bool
+    first_scored: int
+    """The first token to score, which for the token after the prompt is the prompt's length."""
+    is_for_next_token: bool = False
     result: Future[Any] = field(default_factory=Future)
 
 
@@ -136,7 +143,7 @@ class Generation:
 Work = Scoring | Generation
 
 
-def next_batch(waiting: Sequence[Work]) -> list[Work]:
+def _padded_batch(waiting: Sequence[Work]) -> list[Work]:
     """Pick the oldest request, and as many others of its kind and about its length as fit beside it."""
     first = waiting[0]
     batch: list[Work] = []
@@ -160,6 +167,20 @@ def _kind(work: Work) -> object:
     return id(work) if is_seeded else ("generation", work.temperature, work.options)
 
 
+class _LinearLayersByOneDnn(TorchFunctionMode):  # type: ignore[misc]
+    """PyTorch leaves products in float32 to Intel's MKL, which on AMD's processors has half of oneDNN's speed."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is torch.nn.functional.linear and not kwargs:
+            inputs, weight, *bias = args
+            is_plain = type(weight) is torch.nn.Parameter and weight.dtype == torch.float32 and weight.is_cpu
+            if is_plain and inputs.numel():
+                return function(inputs.to_mkldnn(), weight, *bias).to_dense()
+        return function(*args, **(kwargs or {}))
+
+
 class BatchedModel:
     def __init__(
         self, location: str, revision: str | None, tokenizer: str | None, dtype: str, *, trust_remote_code: bool
@@ -178,16 +199,40 @@ class BatchedModel:
         self._may_reason = bool(re.search("think|thought|reasoning", str(self.tokenizer.chat_template), re.I))
 
     def load_adapter(self, name: str, folder: str) -> None:
+        self.forget_texts()
         self._adapters[name] = load_adapter(self._model, name, folder)
 
     def unload_adapter(self, name: str) -> None:
+        self.forget_texts()
         self._adapters.pop(name).unload()
+
+    def forget_texts(self) -> None:
+        vars(self).pop("_tree", None)
+
+    @cached_property
+    def _tree(self) -> PrefixTree | None:
+        with torch.inference_mode():
+            return prefix_tree_for(self._model, self.context_length)
+
+    def next_batch(self, waiting: Sequence[Work]) -> list[Work]:
+        """Pick the oldest request, and others that can run with it."""
+        if self._fits_the_tree(waiting[0]):
+            return [work for work in waiting if self._fits_the_tree(work)]
+        return _padded_batch([work for work in waiting if not self._fits_the_tree(work)])
+
+    def _fits_the_tree(self, work: Work) -> bool:
+        if not isinstance(work, Scoring) or work.is_for_next_token:
+            return False
+        return self._tree is not None and len(work.ids) <= self._tree.most_tokens
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def run(self, batch: Sequence[Work]) -> None:
+        """Work on a batch from `next_batch`. A request that is then still without a result must be run again."""
         scorings = [work for work in batch if isinstance(work, Scoring)]
         if scorings:
-            self._score(scorings)
+            score = self._score_in_the_tree if self._fits_the_tree(batch[0]) else self._score
+            with _LinearLayersByOneDnn() if _HAS_ONEDNN_WITH_AVX512 else nullcontext():
+                score(scorings)
             return
         if isinstance(batch[0], Generation) and batch[0].seed is not None:
             torch.manual_seed(batch[0].seed)
@@ -198,20 +243,27 @@ class BatchedModel:
                 assert isinstance(work, Generation)
                 self._generate_alone(work)
 
+    def _score_in_the_tree(self, batch: Sequence[Scoring]) -> None:
+        assert self._tree
+        finished = self._tree.advance([Text(work.ids, work.first_scored) for work in batch])
+        for index, logprobs in finished.items():
+            _checked(torch.tensor(logprobs))
+            batch[index].result.set_result(logprobs)
+
     def _score(self, batch: Sequence[Scoring]) -> None:
         # The padding is on the right, where a causal model's earlier tokens cannot see it, so no mask is needed.
         longest = max(len(work.ids) for work in batch)
         ids = self._tensor([work.ids + [0] * (longest - len(work.ids)) for work in batch])
-        unread = min(len(work.ids) for work in batch) - 1 if batch[0].is_for_next_token else 0
-        logits = self._model(input_ids=ids, use_cache=False, **self._keeping(longest - unread)).logits
+        unscored = min(work.first_scored for work in batch) - 1
+        logits = self._model(input_ids=ids, use_cache=False, **self._keeping(longest - unscored)).logits
+        left_out = longest - logits.shape[1]
         for row, work in enumerate(batch):
-            end = logits.shape[1] - (longest - len(work.ids))
+            own = logits[row, work.first_scored - 1 - left_out : len(work.ids) - left_out].float()
             if work.is_for_next_token:
-                work.result.set_result(_checked(logits[row, end - 1].float().log_softmax(-1)).cpu())
+                work.result.set_result(_checked(own[-1].log_softmax(-1)).cpu())
             else:
-                losses = torch.nn.functional.cross_entropy(
-                    logits[row, : end - 1].float(), ids[row, 1:end], reduction="none"
-                )
+                scored = ids[row, work.first_scored : len(work.ids)]
+                losses = torch.nn.functional.cross_entropy(own[:-1], scored, reduction="none")
                 work.result.set_result((-_checked(losses)).tolist())
 
     def _generate(self, batch: list[Generation]) -> None:

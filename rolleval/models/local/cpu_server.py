@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 from jinja2 import TemplateError
 
 from rolleval.models.local.backends import SAMPLING_FIELDS, SERVER_KEY_VARIABLE
-from rolleval.models.local.cpu_model import BatchedModel, Generation, Scoring, Work, next_batch
+from rolleval.models.local.cpu_model import BatchedModel, Generation, Scoring, Work
 
 # Requests that are sent together arrive a little apart, and should share the first batch.
 _GATHERING_SECONDS = 0.2
@@ -40,6 +40,9 @@ class _BatchedServer:
         else:
             ids = self._tokenizer.encode(body["prompt"], add_special_tokens=body["add_special_tokens"])
         return {"tokens": ids, "max_model_len": self._model.context_length}
+
+    async def tokenize_many(self, body: dict[str, Any]) -> dict[str, Any]:
+        return {"tokens": [self._tokenizer.encode(text, add_special_tokens=False) for text in body["prompts"]]}
 
     async def chat(self, body: dict[str, Any]) -> dict[str, Any]:
         prompt = self._templated(body)
@@ -79,7 +82,7 @@ class _BatchedServer:
         return {}
 
     async def reset_prefix_cache(self, _: dict[str, Any]) -> dict[str, Any]:
-        """Do nothing, since this server keeps nothing from one request to the next."""
+        self._model.forget_texts()
         return {}
 
     def _templated(self, body: dict[str, Any]) -> str:
@@ -92,12 +95,19 @@ class _BatchedServer:
         return prompt
 
     async def _score_prompts(self, body: dict[str, Any]) -> dict[str, Any]:
+        """`first_scored`, which vLLM lacks, says for each prompt from which token on log-probabilities are needed."""
         prompts = body["prompt"]
+        starts = body.get("first_scored") or [1] * len(prompts)
+        scorings = [Scoring(ids, start) for ids, start in zip(prompts, starts, strict=True)]
+        if not all(0 < work.first_scored <= len(work.ids) for work in scorings):
+            raise _RefusalError("first_scored must be from 1 to the prompt's length.")
+        results = await asyncio.gather(*map(self._submit, scorings))
         choices = []
-        results = await asyncio.gather(*(self._submit(Scoring(ids, is_for_next_token=False)) for ids in prompts))
-        for ids, logprobs in zip(prompts, results, strict=True):
-            entries = [{token: {"logprob": logprob}} for token, logprob in zip(ids[1:], logprobs, strict=True)]
-            choices.append({"text": "", "prompt_logprobs": [None, *entries], "finish_reason": "length"})
+        for work, logprobs in zip(scorings, results, strict=True):
+            entries: list[Any] = [None] * work.first_scored
+            scored = work.ids[work.first_scored :]
+            entries += [{token: {"logprob": logprob}} for token, logprob in zip(scored, logprobs, strict=True)]
+            choices.append({"text": "", "prompt_logprobs": entries, "finish_reason": "length"})
         return _response(body, choices, sum(map(len, prompts)), 0)
 
     async def _continue(self, ids: list[int], body: dict[str, Any]) -> tuple[str, int, str, dict[str, float]]:
@@ -109,7 +119,7 @@ class _BatchedServer:
             )
         wanted = body.get("logprob_token_ids")
         if wanted:
-            logprobs = await self._submit(Scoring(ids, is_for_next_token=True))
+            logprobs = await self._submit(Scoring(ids, len(ids), is_for_next_token=True))
             listed = {f"token_id:{token}": float(logprobs[token]) for token in wanted}
             return self._tokenizer.decode(int(logprobs.argmax())), 1, "length", listed
         limit = min(body.get("max_tokens") or context, context - len(ids))
@@ -121,10 +131,10 @@ class _BatchedServer:
         return text, count, reason, {}
 
     def _submit(self, work: Work) -> Awaitable[Any]:
+        work.result.set_running_or_notify_cancel()
         with self._has_work:
             self._waiting.append(work)
             self._has_work.notify()
-        work.result.set_running_or_notify_cancel()
         return asyncio.wrap_future(work.result)
 
     def _work(self) -> None:
@@ -134,15 +144,16 @@ class _BatchedServer:
                     self._has_work.wait_for(lambda: self._waiting)
                 time.sleep(_GATHERING_SECONDS)
             with self._has_work:
-                batch = next_batch(self._waiting)
-                taken = set(map(id, batch))
-                self._waiting = [work for work in self._waiting if id(work) not in taken]
+                batch = list(self._waiting)
             try:
+                batch = self._model.next_batch(batch)
                 self._model.run(batch)
             except Exception as error:  # A model's own code may raise anything, and its requests must hear of it.
                 traceback.print_exc()
                 for work in (work for work in batch if not work.result.done()):
                     work.result.set_exception(error)
+            with self._has_work:
+                self._waiting = [work for work in self._waiting if not work.result.done()]
 
 
 def _response(body: dict[str, Any], choices: list[dict[str, Any]], prompt: int, completion: int) -> dict[str, Any]:
@@ -194,6 +205,7 @@ def main() -> None:
     app.router.add_get("/health", _health)
     routes = {
         "/tokenize": server.tokenize,
+        "/rolleval/tokenize": server.tokenize_many,
         "/v1/completions": server.complete,
         "/v1/chat/completions": server.chat,
         "/v1/load_lora_adapter": server.load_adapter,
