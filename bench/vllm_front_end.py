@@ -9,13 +9,13 @@ import json
 import os
 import tempfile
 import time
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import psutil
 
-from bench.vllm_throughput import write_repeated
 from rolleval.datasets.arxivroll import FULL
 from rolleval.models.local.server import diagnose
 from rolleval.processes.children import HOST, ChildServer
@@ -23,6 +23,7 @@ from testkit import environment
 from testkit.model import SMALL_MODEL
 
 _ROWS_A_REQUEST = 64
+_PASSAGE_FIELDS = ("shuffled_text", "text_with_holes", "context")
 
 
 def main() -> None:
@@ -44,7 +45,7 @@ def main() -> None:
         tokenizer.save_pretrained(name)
         chats = [
             [{"role": "user", "content": FULL.prompt(path.stem, FULL.read_row(path.stem, row, 0, ()))}]
-            for path in sorted(write_repeated(options.data, Path(name, "rows"), options.limit).iterdir())
+            for path in sorted(_write_repeated(options.data, Path(name, "rows"), options.limit).iterdir())
             for row in ({key.lower(): value for key, value in json.loads(line).items()} for line in path.open())
         ]
         began = time.process_time()
@@ -69,6 +70,18 @@ def main() -> None:
             asyncio.run(_post_all(f"http://{HOST}:{server.port}/v1/{route}", bodies))
             if number:
                 print(f"{title:<32}{1000 * (sum(front_end.cpu_times()[:2]) - before) / len(chats):6.2f} ms a row")
+
+
+def _write_repeated(source: Path, folder: Path, rows: int) -> Path:
+    """Give each subset this many rows. A number opens each passage, so that no repeat is found in a cache."""
+    folder.mkdir()
+    for path in sorted(source.glob("*.jsonl")):
+        lines = []
+        for number, row in zip(range(rows), cycle(map(json.loads, path.read_bytes().splitlines()))):
+            field = next(name for name in _PASSAGE_FIELDS if name in row)
+            lines.append(json.dumps(row | {field: f"{number}. {row[field]}"}))
+        (folder / path.name).write_text("\n".join(lines))
+    return folder
 
 
 async def _post_all(url: str, bodies: list[dict[str, Any]]) -> None:

@@ -1,40 +1,39 @@
-"""A peer's side of `bench.vllm_throughput` or `bench.likelihood`. It runs in vLLM's environment, without rolleval.
+"""A peer's side of `bench.gpu` or `bench.likelihood`. It runs in vLLM's environment, without rolleval.
 
-python vllm_peer.py vllm|lm-eval|lm-eval-likelihood JOB.json RESULT.json
+python vllm_peer.py offline JOB.json
+python vllm_peer.py lm-eval-likelihood JOB.json RESULT.json
 """
 
 import json
+import signal
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 
-def bare_vllm(job: dict[str, Any]) -> tuple[float, int]:
+def offline(job: dict[str, Any]) -> None:
+    """Time `LLM.chat` on each batch of chats, and stay until stopped.
+
+    Files in the working folder tell how far it is: it writes `loaded`, waits for `go`, and writes one for each batch.
+    """
     from vllm import LLM, SamplingParams
 
     model = LLM(job["model"], **job["engine"])
-    started = time.monotonic()
-    settings = SamplingParams(temperature=0, max_tokens=job["max_tokens"], logprobs=job["logprobs"])
-    outputs = model.chat(job["chats"], settings, use_tqdm=False)
-    seconds = time.monotonic() - started
-    return seconds, sum(len(output.prompt_token_ids) + len(output.outputs[0].token_ids) for output in outputs)
-
-
-def lm_eval(job: dict[str, Any]) -> tuple[float, int]:
-    from lm_eval.api.instance import Instance
-    from lm_eval.models.vllm_causallms import VLLM
-
-    model = VLLM(job["model"], batch_size="auto", **job["engine"])
-    settings = {"until": [], "do_sample": False, "temperature": 0, "max_gen_toks": job["max_tokens"]}
-    started = time.monotonic()
-    prompts = [model.apply_chat_template(chat) for chat in job["chats"]]
-    replies = model.generate_until(
-        [Instance("generate_until", {}, (p, dict(settings)), n) for n, p in enumerate(prompts)]
-    )
-    seconds = time.monotonic() - started
-    # It returns only text, so its tokens are counted afterwards.
-    return seconds, sum(len(model.tokenizer.encode(text)) for text in (*prompts, *replies))
+    Path("loaded").touch()
+    while not Path("go").exists():
+        time.sleep(0.1)
+    for name, batch in job["batches"].items():
+        started = time.monotonic()
+        outputs = model.chat(batch["chats"], SamplingParams(temperature=0, **batch["settings"]), use_tqdm=False)
+        measured = {
+            "seconds": time.monotonic() - started,
+            "rows": len(outputs),
+            "prompt_tokens": sum(len(output.prompt_token_ids) for output in outputs),
+        }
+        Path("unfinished").write_text(json.dumps(measured))
+        Path("unfinished").rename(name)
+    signal.pause()
 
 
 def lm_eval_likelihood(job: dict[str, Any]) -> dict[str, tuple[float, list[float]]]:
@@ -51,7 +50,8 @@ def lm_eval_likelihood(job: dict[str, Any]) -> dict[str, tuple[float, list[float
 
 
 if __name__ == "__main__":
-    peer, job_file, result_file = sys.argv[1:]
-    peers: dict[str, Any] = {"vllm": bare_vllm, "lm-eval": lm_eval, "lm-eval-likelihood": lm_eval_likelihood}
-    measured = peers[peer](json.loads(Path(job_file).read_text()))
-    Path(result_file).write_text(json.dumps(measured))
+    given_job = json.loads(Path(sys.argv[2]).read_text())
+    if sys.argv[1] == "offline":
+        offline(given_job)
+    else:
+        Path(sys.argv[3]).write_text(json.dumps(lm_eval_likelihood(given_job)))
