@@ -148,13 +148,16 @@ class _Bench:
         models = {"135m": self._small_model, "1b": self._checkpoint(_CHECKPOINTS), "8b": self._large_model()}
         with ExitStack() as stack:
             peers = {size: stack.enter_context(ChildServer()) for size in models}
+            began = time.time()
             for size, peer in peers.items():
+                stack.callback(_save_log, peer, self._options.output / f"{size}-offline.log")
                 (peer.scratch / "job.json").write_text(json.dumps(self._offline_job(size, models[size])))
                 command = [self._options.python, str(Path(__file__).with_name("vllm_peer.py")), "offline", "job.json"]
                 # The names of the script's neighbours would otherwise hide those of libraries.
                 peer.start(command, {**os.environ, "PYTHONSAFEPATH": "1"})
             for peer in peers.values():
                 _wait_for_file(peer, "loaded")
+            self._results.add(Result(name="offline start", seconds=time.time() - began))
             for size, peer in peers.items():
                 (peer.scratch / "go").touch()
                 for name in _offline_loads(size):
@@ -171,10 +174,10 @@ class _Bench:
             "kv_cache_memory_bytes": _OFFLINE_CACHE_TOKENS * inputs.cache_bytes_a_token(model),
         }
         settings = {"generate": {"max_tokens": _REPLY_TOKENS}, "letters": {"max_tokens": 1, "logprobs": 20}}
-        batches = {
-            name: {"chats": inputs.chats_of(self._rows(name)), "settings": settings[_method_of(name)]}
-            for name in _offline_loads(size)
-        }
+        batches = {}
+        for name in _offline_loads(size):
+            method = _method_of(name)
+            batches[name] = {"chats": inputs.chats_of(self._rows(name), method), "settings": settings[method]}
         return {"model": str(model), "engine": engine, "batches": batches}
 
     def _shape(self, size: str) -> dict[str, int]:
@@ -416,6 +419,10 @@ def _offline_loads(size: str) -> list[str]:
 
 def _has_weights(model: Path) -> bool:
     return (model / "model.safetensors").is_file()
+
+
+def _save_log(peer: ChildServer, path: Path) -> None:
+    path.write_text("\n".join(peer.log_lines()))
 
 
 def _wait_for_file(peer: ChildServer, name: str) -> Path:

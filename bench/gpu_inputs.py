@@ -101,10 +101,11 @@ def write_rows(folder: Path, rows: list[dict[str, str]]) -> Path:
     return folder
 
 
-def chats_of(rows: list[dict[str, str]]) -> list[list[dict[str, str]]]:
+def chats_of(rows: list[dict[str, str]], method: str) -> list[list[dict[str, str]]]:
     """Return the messages that rolleval sends for these rows."""
     read = [FULL.read_row(_SUBSET, {name.lower(): value for name, value in row.items()}, 0, ()) for row in rows]
-    return [[{"role": "user", "content": FULL.prompt(_SUBSET, row)}] for row in read]
+    prompt = FULL.letter_prompt if method == "letters" else FULL.prompt
+    return [[{"role": "user", "content": prompt(_SUBSET, row)}] for row in read]
 
 
 def cache_bytes_a_token(model: Path) -> int:

@@ -17,7 +17,7 @@ import aiohttp
 import psutil
 
 from rolleval.datasets.arxivroll import FULL
-from rolleval.models.local.server import diagnose
+from rolleval.models.local.server_log import diagnose
 from rolleval.processes.children import HOST, ChildServer
 from testkit import environment
 from testkit.model import SMALL_MODEL
