@@ -20,7 +20,7 @@ from rolleval.config import Limits
 from rolleval.errors import InputError
 from rolleval.models.client import ChatClient
 from rolleval.models.local.server_args import options_of
-from rolleval.models.local.weights import locate_weights
+from rolleval.models.local.weights import local_folder, locate_weights
 from rolleval.models.model import Model
 from rolleval.models.responses import Cause, Fault, field_of
 from rolleval.processes.runtime import on_a_thread
@@ -83,7 +83,7 @@ def _no_switch(reason: str, remedy: str = "Leave it out.") -> InputError:
 
 def _statements(body: Mapping[str, Any]) -> dict[tuple[str, ...], bool]:
     """Find the fields that say whether the model thinks, in any provider's spelling."""
-    found = {}
+    found: dict[tuple[str, ...], bool] = {}
     for path in providers.THINKING_FIELDS:
         value: Any = body
         for name in path:
@@ -269,14 +269,16 @@ def _chat_template(model: Model, weights: Weights) -> str:
 
 def _read(weights: Weights, name: str) -> str | None:
     """Return the text of one of a model's files, or None if it has no such file."""
-    if weights.in_folder:
-        path = Path(weights.location, name)
+    folder = local_folder(weights)
+    # A server fetches the weights last, so a download that has them has the template too, and needs no network.
+    if folder and (weights.in_folder or any(folder.glob("*.safetensors"))):
+        path = folder / name
         return path.read_text() if path.is_file() else None
     # The library is slow to import, and a run against an API never needs it.
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     try:
         return Path(hf_hub_download(weights.location, name, revision=weights.revision)).read_text()
-    except EntryNotFoundError:
+    except RemoteEntryNotFoundError:
         return None
