@@ -116,5 +116,7 @@ def write_open_model(parent: Path, name: str) -> Path:
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     with (folder / "model.safetensors").open("wb") as file:
+        header = b"{}"
+        file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(int(gigabytes * 1e9))
     return folder

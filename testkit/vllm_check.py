@@ -16,11 +16,15 @@ _KERNELS = (
     "vllm_flash_attn._vllm_fa2_C",
     "vllm_flash_attn._vllm_fa3_C",
 )
+_TORCHVISION = ("torchvision", "torchvision.transforms", "torchvision.transforms.v2")
 
 
 def pretend_cards(machine: dict[str, Any]) -> None:
     """Give vLLM its real platform for CUDA, with the answers about the hardware taken from `machine`."""
     sys.modules.update({f"vllm.{name}": MagicMock() for name in _KERNELS})
+    # With no device named, vLLM keeps the real Triton although that finds no driver.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
     import vllm.platforms
 
     vllm.platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cuda.NonNvmlCudaPlatform"
@@ -37,6 +41,13 @@ def pretend_cards(machine: dict[str, Any]) -> None:
     }
     for name, answer in answers.items():
         setattr(NonNvmlCudaPlatform, name, staticmethod(answer))
+    # Modules ask the kernels what they support, and describe them to the compiler, as they are imported.
+    torch.ops._C = MagicMock()
+    torch.library.register_fake = MagicMock()
+    # The CPU build's environment has no torchvision, which only the processors of images call.
+    import transformers.processing_utils  # noqa: F401
+
+    sys.modules.update({name: MagicMock() for name in _TORCHVISION})
 
 
 def main() -> None:
