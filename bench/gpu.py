@@ -46,6 +46,7 @@ _START_SECONDS = 100
 # A command starts Prefect and plans before it asks, and scores afterwards. A server's start hides the first half.
 _COMMAND_SECONDS = 10
 _SWAP_SECONDS = 15
+_WRITING_SECONDS = 5
 _POLL_SECONDS = 2
 _LONGEST_PIECE_SECONDS = 540
 # The offline engines share the GPU. With replies this short, none has half as many tokens in flight.
@@ -307,7 +308,7 @@ _STEPS = {
         _Bench.checkpoints,
         "generate, and the swap of checkpoints",
         2,
-        _asking_seconds("1b generate") * _CHECKPOINTS + _SWAP_SECONDS - _COMMAND_SECONDS,
+        (_WRITING_SECONDS + _asking_seconds("1b generate")) * _CHECKPOINTS + _SWAP_SECONDS - _COMMAND_SECONDS,
     ),
     "text": _Step(
         _Bench.text_and_adapters, "text at 8B, and adapters", 1, _asking_seconds("8b text", "8b text, adapter")
