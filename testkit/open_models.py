@@ -74,7 +74,7 @@ _QWEN3_NEXT |= {"num_experts": 512, "num_experts_per_tok": 10, "intermediate_siz
 _NEMOTRON = _decoder("nemotron_h", layers=56, width=4480, heads=(40, 8), vocabulary=131072, head_dim=128)
 _NEMOTRON |= {"intermediate_size": 15680, "mamba_num_heads": 128, "mamba_head_dim": 80, "n_groups": 8}
 _NEMOTRON |= {"hybrid_override_pattern": "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-"}
-_GEMMA = {"head_dim": 256, "global_head_dim": 512, "sliding_window": 1024, "attention_k_eq_v": True}
+_GEMMA: Config = {"head_dim": 256, "global_head_dim": 512, "sliding_window": 1024, "attention_k_eq_v": True}
 _GEMMA |= {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}
 _GEMMA_31B = _decoder("gemma4_text", layers=60, width=5376, heads=(32, 16), vocabulary=262144, **_GEMMA)
 _GEMMA_31B |= {"intermediate_size": 21504, "num_global_key_value_heads": 4}
