@@ -11,7 +11,7 @@ from rolleval.text import excerpt
 _PHASES = (
     (r"Fetching \d+ files|Downloading|\.safetensors: +\d+%", "downloading the weights"),
     (r"Starting to load model|Loading (safetensors|weights)", "reading the weights"),
-    (r"Model loading took|Dynamo bytecode|Compiling a graph|torch\.compile|Warming up", "compiling and warming up"),
+    (r"Model loading took|Dynamo bytecode|Compiling a graph|Warming up", "compiling and warming up"),
     (r"Capturing CUDA graph", "capturing CUDA graphs"),
     (r"init engine .* took|Starting vLLM (API )?server", "opening its port"),
 )
