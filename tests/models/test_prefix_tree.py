@@ -37,6 +37,7 @@ ARCHITECTURES = {
     "gpt_oss": (MIXED_WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2}, True, False),
     "phi3": ({"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40}, True, False),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, False, False),
+    "dory": ({}, False, False),
     "mamba": ({}, False, False),
     "bloom": ({}, False, False),
 }
@@ -57,6 +58,7 @@ def served(location):
 
 def score(model, texts):
     """Return the texts' log-probabilities, and how many tokens were read and how many got logits."""
+    # This makes the tree, whose trial passes must not be counted.
     model.next_batch([Scoring([1, 2], 1)])
     read = []
     predicting = []

@@ -199,7 +199,13 @@ def prefix_tree_for(model: Any, context_length: int) -> PrefixTree | None:
     # LongRoPE encodes even the first positions differently once a text is longer than this.
     if rope.get("rope_type") == "longrope":
         limits.append(rope["original_max_position_embeddings"])
-    return PrefixTree(model, cache.layers, min(limits))
+    try:
+        tree = PrefixTree(model, cache.layers, min(limits))
+        tree.advance([Text([0, 1, 2], first_scored=2)])
+        tree.advance([Text([0, 1, 3, 4], first_scored=2)])
+    except Exception:  # A model that fills its cache in a way of its own, as one with loops does, may raise anything.
+        return None
+    return tree
 
 
 def _mask(paths: list[list[_Node]], kept: list[_Node], read: list[_Node], dtype: Any) -> Any:
