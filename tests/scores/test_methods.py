@@ -85,7 +85,8 @@ def test_little_probability_on_the_letters_is_warned_of_and_none_is_no_answer(ev
     ("method", "behaviour", "requests"),
     [
         ("letters", None, 1),
-        ("letters", lambda _: error(400, "Unsupported parameter: 'logprobs' is not supported with this model."), 4),
+        # Each of the four ways to ask is tried again with the thinking off.
+        ("letters", lambda _: error(400, "Unsupported parameter: 'logprobs' is not supported with this model."), 8),
         ("text", None, 0),
     ],
 )
