@@ -189,7 +189,7 @@ def _lm_eval_on_transformers(options: argparse.Namespace, questions: list[Questi
         *("--batch_size", str(options.batch_size), "--log_samples", "--output_path", scratch / "results"),
     ]
     started = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as peer:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as peer:
         assert peer.stdout
         lines = [(time.monotonic(), line) for line in peer.stdout]
     whole_seconds = time.monotonic() - started

@@ -316,7 +316,7 @@ class Dispatcher:
     async def __aenter__(self) -> None:
         pass
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, *error: object) -> None:
         """Give up what the abandoned requests hold, however the loop ends, since other loops would wait for it."""
         with self._lock:
             self.is_held = True
