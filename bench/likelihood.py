@@ -182,7 +182,7 @@ def _lm_eval_on_transformers(options: argparse.Namespace, questions: list[Questi
         "metric_list": [{"metric": "acc"}],
     }
     (scratch / "task.yaml").write_text(json.dumps(task))
-    command = [
+    command: list[str | Path] = [
         *_python_of(options.environment, borrowing_from=Path(sys.prefix)),
         *("-m", "lm_eval", "run", "--tasks", scratch / "task.yaml"),
         *("--model", "hf", "--model_args", f"pretrained={options.model},dtype={options.dtype}", "--device", "cpu"),

@@ -8,7 +8,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rolleval.models.local import prefix_tree
 from rolleval.models.local.cpu_model import BatchedModel, Scoring
-from testkit.model import BASE_MODEL
 from testkit.tiny_models import write_adapter, write_base
 from tests.models.plain_model import PlainModel
 
@@ -150,9 +149,8 @@ def test_nothing_read_with_one_adapter_is_used_with_another(snapshot, tmp_path):
     assert_plain(PlainModel(base).model, texts, score(model, texts)[0])
 
 
-def test_the_real_model_keeps_its_values_after_shots(snapshot, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    model = served(BASE_MODEL)
+def test_the_real_model_keeps_its_values_after_shots(snapshot):
+    model = served(snapshot)
     shots = "Question: What do bees make?\nAnswer: honey\n\nQuestion: What melts ice?\nAnswer: heat\n\n"
     rows = {
         "Why is there day and night?": ["The Earth turns.", "The Earth is flat.", "The Sun goes out."],
