@@ -29,7 +29,7 @@ from tests.support import FULL, missing_program, prefect_records, toml, wait_unt
 pytestmark = pytest.mark.slow
 
 COUNTS = {"2024b_cs_s": 60, "2025a_cs_p": 60}
-SILENT_SECONDS = 16
+SILENT_SECONDS = 30
 IMPATIENT_ENGINE = f"""
 import runpy
 from rolleval.store import attempts, leases

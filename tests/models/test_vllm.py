@@ -302,7 +302,7 @@ def test_a_failed_start_shows_its_cause(evaluate, vllm, monkeypatch, cause, advi
     monkeypatch.setenv(
         "STAND_IN_LOG", f"{cause}\nRuntimeError: Engine core initialization failed. See root cause above."
     )
-    with pytest.raises(InputError, match=re.escape(cause)) as refusal:
+    with pytest.raises(InputError, match=re.escape(cause.removeprefix("(EngineCore pid=1) "))) as refusal:
         evaluate(**vllm.settings)
     assert advice in str(refusal.value)
 

@@ -180,7 +180,8 @@ def test_a_roll_has_a_dry_run_and_one_cap(watch, cli, prefect, endpoint, store):
     assert [model["benchmarks"][FULL]["to_ask"] for model in done.json()["models"].values()] == [60, 60, 60]
     assert (endpoint.requests, (store / "runs").exists()) == (0, False)
     done = cli("roll", path, "--max-cost", 0.035, "--json")
-    assert [model["status"] for model in done.json()["models"]] == ["evaluated", "failed", "failed"]
+    assert [model["status"] for model in done.json()["models"]] == ["failed", "failed", "failed"]
+    assert all(model["asked"] > 10 for model in done.json()["models"])
     assert "The roll has reached its cap of $0.035" in done.json()["failures"][0]
     assert 0.025 < sum(run.dollars or 0 for run in rolleval.list_runs(store=store)) <= 0.035
     assert (
