@@ -133,6 +133,7 @@ def test_the_viewer_answers_alike_from_s3_and_only_reads(evaluate, models, bucke
         for box in page.get_by_role("checkbox").all():
             box.check()
         page.get_by_role("button", name="Compare").click()
+        page.wait_for_url(lambda url: "/report?" in url)
         check_side_by_side(page)
         for path in ("report?run=nothing", "report", "report?leaderboard=..", "samples?of=x", "samples?offset=-1"):
             assert httpx.get(address + path, auth=("me", "secret")).status_code == 400, path
