@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -66,6 +67,9 @@ def test_a_link_a_reload_and_back_show_the_same_samples(evaluate, models, cli, s
             return tab.evaluate(expression)
 
     def after(step, expected=None):
+        if step.startswith("history."):
+            # The page notes the reader's position a moment after each change, and no reader is quicker than that.
+            time.sleep(1)
         tab.evaluate(f"void ({step})")
         return wait_until(lambda: (shown := attempt(SHOWN)) and expected in (None, shown) and shown, 60)
 

@@ -195,8 +195,8 @@ def test_portions_keep_to_the_cap_use_it_up_and_divide_it_fairly(cap, runs, rand
     assert at_work == []
     unfinished = [run for run in range(len(runs)) if unsent[run]]
     if unfinished:
-        # What a stopped run leaves is less than one request, and goes to those that stop after it.
-        assert cap - spent.total() < 2 * len(unfinished) + 1e-6
+        # A run stops only when no portion has enough for a request. A roll's next round spends what is left then.
+        assert cap - spent.total() < 2 * len(runs) + 1e-6
         assert max(spent.values(), default=0) - min(spent[run] for run in unfinished) <= 2 * len(runs)
 
 

@@ -73,7 +73,9 @@ function keepPosition() {
   let scrolling, isHeld = false;
   function save() {
     clearTimeout(scrolling);
-    if (!isHeld) history.replaceState({ top: scrollY, folds: folds.map((fold) => fold.open) }, "");
+    const position = { top: scrollY, folds: folds.map((fold) => fold.open) };
+    // A write to the history can undo a Back that is under way, so none is made without need.
+    if (!isHeld && JSON.stringify(position) !== JSON.stringify(history.state)) history.replaceState(position, "");
   }
   function saveWhenSettled() {
     clearTimeout(scrolling);
