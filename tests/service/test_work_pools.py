@@ -228,21 +228,25 @@ def test_the_form_sends_a_checkpoint_to_the_pool_and_cancel_reaches_its_part(wat
     file = watch(local, name=pool, pool=pool, precision=0.2)
     cli("deploy", file, "--pool", tmp_path / f"{pool}.yaml")
     form = prefect_call("GET", f"{prefect}/deployments/name/evaluate/{pool}-evaluate").json()
-    parent = prefect_call("POST", f"{prefect}/deployments/{form['id']}/create_flow_run", {}).json()
-    address = f"{prefect}/flow_runs/{parent['id']}"
 
-    def ending():
+    def send_the_form():
+        parent = prefect_call("POST", f"{prefect}/deployments/{form['id']}/create_flow_run", {}).json()
+        return f"{prefect}/flow_runs/{parent['id']}"
+
+    def ending(address):
         state = prefect_call("GET", address).json()["state"]
         return state if state["type"] in ("COMPLETED", "FAILED", "CANCELLED", "CRASHED") else None
 
+    first = send_the_form()
     with worker(f"rolleval-{pool}"):
-        wait_until(lambda: jobs(prefect, pool) or ending(), every=0.5)
-        prefect_call("POST", f"{address}/set_state", {"state": {"type": "CANCELLING"}})
-        assert wait_until(ending, every=0.5)["type"] == "CANCELLED"
-        assert states(prefect, pool) == ["CANCELLED"]
+        wait_until(lambda: jobs(prefect, pool) or ending(first), every=0.5)
+        prefect_call("POST", f"{first}/set_state", {"state": {"type": "CANCELLING"}})
+        assert wait_until(lambda: ending(first), every=0.5)["type"] == "CANCELLED"
+        wait_until(lambda: states(prefect, pool) == ["CANCELLED"], every=0.5)
         assert not vllm.starts()
         with worker(pool):
-            prefect_call("POST", f"{address}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})
-            last = wait_until(ending, every=0.5)
+            # Prefect's own worker may take a Retry within a minute for the cancelled flow run, and end it.
+            second = send_the_form()
+            last = wait_until(lambda: ending(second), every=0.5)
     assert last["type"] == "COMPLETED", last["message"]
     assert len(vllm.starts()) == 1
