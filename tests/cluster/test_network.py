@@ -133,5 +133,6 @@ def test_a_roll_completes_when_one_of_two_workers_is_cut_off(hosts, prefect, buc
         parts = prefect_records(prefect, "flow_runs", work_pools={"name": {"any_": ["farm"]}})
         return [part["state_type"] for part in parts]
 
-    assert states().count("COMPLETED") == 2
+    # On a busy machine a part that is slow to begin is started again, and then both of its flow runs complete.
+    assert states().count("COMPLETED") >= 2
     assert "RUNNING" not in states()
