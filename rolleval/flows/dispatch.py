@@ -37,7 +37,6 @@ from rolleval.pipeline.attempt import Attempt, Placement
 from rolleval.pipeline.prepare import check_prices
 from rolleval.results import StopReason
 from rolleval.runs.prompts import Prompts, shards_of
-from rolleval.runs.run import Run
 from rolleval.store import attempts, runs
 from rolleval.store.attempts import AttemptStatus
 from rolleval.text import counted, dollars, duration
@@ -72,7 +71,7 @@ def ask_on_pool(attempt: Attempt) -> bool:
     """
     run = attempt.run
     stop = attempt.control.stop
-    check_prices(run, run.models, is_capped=attempt.control.budget.is_capped and not _is_free(run))
+    check_prices(run, run.models, is_capped=attempt.control.budget.is_capped and not run.is_free)
     try:
         with get_client(sync_client=True) as client:
             dispatcher = _Dispatcher(attempt, client)
@@ -82,10 +81,6 @@ def ask_on_pool(attempt: Attempt) -> bool:
     except httpx2.HTTPError as error:
         raise RollevalError(f"Prefect's server has failed ({type(error).__name__}) while parts were started") from None
     return not (stop.is_set or run.judge)
-
-
-def _is_free(run: Run) -> bool:
-    return all(model.is_local and not model.price for model in run.models)
 
 
 @dataclass
@@ -182,7 +177,7 @@ class _Dispatcher:
     @property
     def _is_under_a_cap(self) -> bool:
         """Whether the command's cap applies. The run's own is kept by each part, as it is in a job array."""
-        return self._control.budget.is_capped and not _is_free(self._run)
+        return self._control.budget.is_capped and not self._run.is_free
 
     def _run_round(
         self, missing: Mapping[str, int], spent: Mapping[str, float], live: list[FlowRun], *, scores: bool

@@ -117,10 +117,9 @@ def attempt_at(
 ) -> Iterator[Attempt]:
     """Open an attempt at a listed model's run, once it is that model's turn."""
     run = join_run(open_store(model.config.store), manifest, config_with_keys(model))
-    is_free = all(asked.is_local and not asked.price for asked in run.models)
     # A pool's worker has the API keys, and checks them.
     if not model.pool:
-        check_models(run, run.models, is_capped=runner.budget.is_capped and not is_free)
+        check_models(run, run.models, is_capped=runner.budget.is_capped and not run.is_free)
     record_run(run)
     takes_gpus = takes_gpus and not model.pool
     with runner.attempt(run, portion=portion) as attempt, runner.in_turn(attempt, run.models, takes_gpus=takes_gpus):

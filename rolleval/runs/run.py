@@ -138,6 +138,11 @@ class Run:
         return [self.model, self.judge] if self.judge else [self.model]
 
     @property
+    def is_free(self) -> bool:
+        """Whether all its models are local and have no price, so that no cap applies to it."""
+        return all(model.is_local and not model.price for model in self.models)
+
+    @property
     def capped_models(self) -> list[Model]:
         """The models whose cost `--max-cost` covers. The cap of a rescoring is for the judge alone."""
         return self.models[1:] if self.resume_verb == "rescore" else self.models
