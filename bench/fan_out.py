@@ -2,6 +2,9 @@
 
 Prefect on PostgreSQL, its worker and SeaweedFS are real. Each part has an endpoint to itself, which is a stand-in
 that takes a fixed time for a reply. No endpoint answers until all parts have called, so start-up is timed apart.
+
+Each further second of asking adds 3.1 requests to the store and 1.3 to Prefect for each part. The scaled figures leave
+out that a late part reads the others' answers.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Time the readers of answers and verdicts on awkward replies of 0.1 and 1 MB. Exit status 1 if one is not linear."""
+"""Time the readers of answers and verdicts on awkward replies of 0.1 and 1 MB. Exit status 1 if one is not linear.
+
+The worst megabyte, an answer statement every 15 characters, takes 9 s.
+"""
 
 import random
 import sys

@@ -1,4 +1,9 @@
-"""Time the report and the viewer on two runs of the full set, in Chromium. Exit status 1 if a limit is missed."""
+"""Time the report and the viewer on two runs of the full set, in Chromium. Exit status 1 if a limit is missed.
+
+A search reads the stored text, so its time grows with that. These rows compress better than real text.
+`--inspect` times Inspect's viewer too. Version 0.3.298 took 3.8 s to open a fiftieth of these rows from a folder, on a
+Xeon that is some 1.6 times slower than the machine of docs/performance.md.
+"""
 
 import argparse
 import os

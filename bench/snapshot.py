@@ -2,6 +2,8 @@
 
 Real papers are too few, so each copy of one swaps the letters of its longer words in its own way:
 the sizes, sentences and overlaps stay, and no sentence repeats.
+
+The 46 CC BY papers of unarXive's sample give about 150 rows, too few to balance well.
 """
 
 import argparse

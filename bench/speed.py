@@ -1,4 +1,12 @@
-"""Time whole commands of rolleval and its peers against one instant endpoint. Exit status 1 if a target is missed."""
+"""Time whole commands of rolleval and its peers against one instant endpoint. Exit status 1 if a target is missed.
+
+Without `--short`, it also tries a failing endpoint and a crowded store. `--peers` takes EvalScope and Inspect too.
+
+Where rolleval's time goes on two cores: before the first request, both are busy with pinning 500 MB of JSON, starting
+Prefect and planning. After it, the request loop takes some 30 s of one core, with a flat profile, and building prompts
+and saving answers 15 s more. The other core scores, and runs the endpoint. With aiohttp's public API alone, the full
+set took 123 s against 70 s, in one run each.
+"""
 
 import argparse
 import compileall

@@ -1,4 +1,7 @@
-"""The process of a Prefect server that rolleval starts: `python -m rolleval.flows.server_process HOST PORT`."""
+"""The process of a Prefect server that rolleval starts: `python -m rolleval.flows.server_process HOST PORT`.
+
+Prefect's own temporary server gives up after 20 s, prints tracebacks at exit and survives `kill -9`.
+"""
 
 import asyncio
 import gc

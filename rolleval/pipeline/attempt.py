@@ -48,6 +48,7 @@ OPEN_UNITS = 64
 UNIT_RETRIES = 3
 
 _current: ContextVar["Attempt"] = ContextVar("attempt")
+"""A task finds its attempt here rather than in a parameter, since an attempt holds API keys and the request loops."""
 
 
 @contextmanager

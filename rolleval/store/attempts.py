@@ -1,4 +1,8 @@
-"""The folders `heartbeats/` and `attempts/` of a run: what each attempt reports, and the state that follows from it."""
+"""The folders `heartbeats/` and `attempts/` of a run: what each attempt reports, and the state that follows from it.
+
+Records of lost replies are kept apart from the status file. They add up over attempts, and must be stored before a
+request is sent.
+"""
 
 import time
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,7 @@
-"""Divide one run among the job parts of `--part I/N`, which need no coordinator, and wait for them to merge it."""
+"""Divide one run among the job parts of `--part I/N`, which need no coordinator, and wait for them to merge it.
+
+Parts cannot reach one another, so each gets an equal share of a cap.
+"""
 
 import logging
 import time
