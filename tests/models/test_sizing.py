@@ -18,6 +18,7 @@ from rolleval.models.local import backends, shape, sizing
 from rolleval.models.local.backends import launch_for
 from rolleval.models.local.shape import shape_of
 from rolleval.models.local.sizing import Cards
+from rolleval.models.local.weights import long_rope_context, model_config
 from rolleval.models.model import Model
 from rolleval.pipeline.cluster.ray_pool import slots_for
 from rolleval.pipeline.cluster.slurm import submit_to_slurm
@@ -198,6 +199,34 @@ def test_an_odd_config_is_left_for_vllm_to_judge(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     found = shape_of(Weights(location=str(folder), revision="any", in_folder=True), ServerOptions())
     assert replace(found, gibibytes=0) == shape.Shape()
+
+
+LONG_ROPE = {
+    "num_attention_heads": 32,
+    "max_position_embeddings": 131072,
+    "original_max_position_embeddings": 4096,
+    "rope_scaling": {"type": "longrope"},
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "context"),
+    [
+        (LONG_ROPE | {"text_config": None}, 32768),
+        ({"llm_config": LONG_ROPE}, 32768),
+        ({"language_config": LONG_ROPE}, 32768),
+        ({"thinker_config": {"text_config": LONG_ROPE}}, 32768),
+        (LONG_ROPE | {"num_attention_heads": "32", "max_position_embeddings": 16384.0}, 16384),
+        (LONG_ROPE | {"max_position_embeddings": None}, 4096),
+        (LONG_ROPE | {"original_max_position_embeddings": "4k"}, None),
+        (LONG_ROPE | {"rope_scaling": "longrope"}, None),
+    ],
+)
+def test_a_config_is_read_however_it_is_nested_and_spelt(folder, config, context):
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = Weights(location=str(folder), revision="any", in_folder=True)
+    assert shape_of(weights, ServerOptions()).split_sizes == (32,)
+    assert long_rope_context(model_config(weights)) == context
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ from rolleval.models.local.tensors import is_trained, special_loading
 from rolleval.models.local.vllm_weight_check import Architecture, describe_unfit_weights
 from rolleval.models.local.weights import (
     check_unchanged,
+    count_in,
     downloaded_bytes,
     long_rope_context,
     model_config,
@@ -330,7 +331,7 @@ class LocalServer(ExitStack):
         # The log says nothing of the context at a higher level of logging.
         if contexts and not whole and not self._is_stated("--max-model-len"):
             config = model_config(self._weights)
-            whole = long_rope_context(config) or config.get("max_position_embeddings")
+            whole = long_rope_context(config) or count_in(config, "max_position_embeddings") or None
         with self._log_lock:
             found = {"context_tokens": min(contexts, default=None), "whole_context_tokens": whole}
             self._report = self._report.model_copy(update=found)

@@ -11,7 +11,7 @@ from typing import Any
 
 from rolleval.config import ServerOptions
 from rolleval.models.local.server_args import options_of
-from rolleval.models.local.weights import local_folder, model_config
+from rolleval.models.local.weights import count_in, local_folder, model_config
 from rolleval.store.manifest import Weights
 
 log = logging.getLogger(__name__)
@@ -82,8 +82,8 @@ def shape_of(weights: Weights, server: ServerOptions) -> Shape:
 
 def _counts(config: Mapping[str, Any], names: tuple[str, ...]) -> tuple[int, ...]:
     """Return the values that a config has for these names. Some models have a list there, which is left out."""
-    values = (config.get(name) for name in names)
-    return tuple(value for value in values if isinstance(value, int) and value > 0)
+    counts = (count_in(config, name) for name in names)
+    return tuple(count for count in counts if count)
 
 
 def _first_count(config: Mapping[str, Any], names: tuple[str, ...]) -> int:

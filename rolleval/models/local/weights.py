@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
 from rolleval.errors import InputError
 from rolleval.models.local.checkpoints import is_pattern
 from rolleval.models.local.tensors import LORA_TENSOR, tensors_in
@@ -23,6 +25,9 @@ _FOR_AN_API = "For a model behind an API, add --api-url."
 # These are documents and a trainer's state, which no server reads.
 _UNREAD_FILES = re.compile(r"\..*|.*\.(md|log|png|jpg)|(optimizer|scheduler|rng_state|train(er|ing)_).*", re.I)
 ADAPTER_CONFIG = "adapter_config.json"
+# A multimodal model keeps its language model's settings under one of these. Qwen's Omni has two levels of them.
+_LANGUAGE_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+_COUNT = TypeAdapter(PositiveInt)
 _LONG_ROPE_TOKENS = 32768
 _LARGE_BYTES = 64 << 20
 
@@ -153,23 +158,33 @@ def model_config(weights: Weights) -> dict[str, Any]:
 
             path = Path(hf_hub_download(weights.location, "config.json", revision=weights.revision))
         config = json.loads(path.read_bytes())
-        return dict(config.get("text_config", config))
+        for section in _LANGUAGE_SECTIONS:
+            config = config.get(section) or config
+        return {name: value for name, value in config.items() if value is not None}
     return {}
+
+
+def count_in(config: Mapping[str, Any], name: str) -> int:
+    """Return a config's whole number, also if it is written as `4096.0` or `"4096"`, or 0 if it has none."""
+    try:
+        return _COUNT.validate_python(config.get(name))
+    except ValidationError:
+        return 0
 
 
 def short_rope_context(config: Mapping[str, Any]) -> int | None:
     """Return the context above which vLLM gives a LongRoPE model its long factors, or None for any other model."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if (rope.get("rope_type") or rope.get("type")) not in ("longrope", "su"):
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if not isinstance(rope, dict) or (rope.get("rope_type") or rope.get("type")) not in ("longrope", "su"):
         return None
     name = "original_max_position_embeddings"
-    return int(config.get(name) or rope.get(name) or 0) or None
+    return count_in(config, name) or count_in(rope, name) or None
 
 
 def long_rope_context(config: Mapping[str, Any]) -> int | None:
     """Choose a LongRoPE model's context, so that it has its long factors whatever the rows and the memory are."""
     short = short_rope_context(config)
-    return short and min(max(_LONG_ROPE_TOKENS, 2 * short), int(config.get("max_position_embeddings", short)))
+    return short and min(max(_LONG_ROPE_TOKENS, 2 * short), count_in(config, "max_position_embeddings") or short)
 
 
 def folder_digest(folder: Path, is_wanted: Callable[[str], object] = bool) -> str:

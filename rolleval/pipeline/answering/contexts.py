@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rolleval import providers
 from rolleval.models.local.server_args import options_of
 from rolleval.models.local.sizing import gpu_gibibytes, visible_gpus
-from rolleval.models.local.weights import model_config
+from rolleval.models.local.weights import count_in, model_config
 from rolleval.models.model import Model
 from rolleval.store.answers import Answer, ContextRecord, ServerReport, lowered_limit, reply_limit_in
 from rolleval.store.files import Store
@@ -78,7 +78,7 @@ class KnownContext:
         if stated.isdecimal():
             return int(stated)
         assert self._model.record.weights
-        return int(model_config(self._model.record.weights).get("max_position_embeddings") or 0)
+        return count_in(model_config(self._model.record.weights), "max_position_embeddings")
 
     @cached_property
     def _path(self) -> str:
