@@ -110,6 +110,11 @@ ECHOES = [
             "the GPU, or quantise it.",
         ),
         (
+            traceback_of("safetensors.SafetensorError: Error while deserializing header: header too large"),
+            "safetensors.SafetensorError: Error while deserializing header: header too large\nA file of its weights "
+            "is cut short or damaged: replace it with a whole copy.",
+        ),
+        (
             ["vllm: error: unrecognized arguments: --new"],
             "vllm: error: unrecognized arguments: --new\nCheck --server-args.",
         ),

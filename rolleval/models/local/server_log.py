@@ -43,6 +43,10 @@ _CAUSES = (
         "vLLM cannot run this adapter: use --backend transformers, or merge it into its base.",
     ),
     (r"no module or parameter named|weights were not initialized", "Its weights do not fit its config.json."),
+    (
+        r"Error while deserializing header|PytorchStreamReader failed",
+        "A file of its weights is cut short or damaged: replace it with a whole copy.",
+    ),
     (r"ModuleNotFoundError|ImportError", "Install what is missing into the server's environment."),
     (
         r"pass the argument `trust_remote_code=True|set the option `trust_remote_code=True",
