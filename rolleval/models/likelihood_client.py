@@ -20,7 +20,6 @@ from rolleval.datasets.benchmark import continuations_in
 from rolleval.models.client import ChatClient, Exchange
 from rolleval.models.model import Model, Prompt, as_one_text
 from rolleval.models.next_tokens import (
-    THINKING_SWITCHES,
     LetterMass,
     ListRequest,
     has_flat_layout,
@@ -40,6 +39,7 @@ from rolleval.models.responses import (
     reinterpret_without_quotes,
 )
 from rolleval.models.shared_text import Scored, Scores, SharedTextScorer, Window
+from rolleval.models.thinking_switch import advice_under_letters, may_take_off
 from rolleval.store.answers import are_logprobs, spellings_of, stored_tokens
 
 log = logging.getLogger(__name__)
@@ -212,7 +212,7 @@ class _LikelihoodClient(ChatClient):
             outcome = Fault(Cause.NOTHING_TO_SCORE, NAN_OUTPUTS)
         elif isinstance(outcome, Fault) and _refuses_logprobs(outcome) and not self._has_logprobs:
             outcome = replace(outcome, cause=Cause.NO_LOGPROBS)
-            if self._model.settings.method == "letters":
+            if self._model.settings.method == "letters" and may_take_off(self._model):
                 outcome = replace(outcome, message=f"{outcome.message.rstrip('.')}. {_IF_IT_THINKS}")
         if isinstance(outcome, Fault) and outcome.cause in _FINAL_CAUSES:
             self._final_fault = replace(outcome, aborted=None)
@@ -225,7 +225,7 @@ class _LikelihoodClient(ChatClient):
             return Fault(Cause.TRANSIENT, words, aborted=completion)
         if completion.error or completion.reasoning or completion.reasoning_tokens:
             reason = f"{self._model.record.name} thinks before it answers, so no letter comes first."
-            return Fault(Cause.NOTHING_TO_SCORE, f"{reason} {THINKING_SWITCHES}.", aborted=completion)
+            return Fault(Cause.NOTHING_TO_SCORE, f"{reason} {advice_under_letters(self._model)}.", aborted=completion)
         return Fault(Cause.NO_LOGPROBS, words, aborted=completion)
 
     async def _tokenize(self, text: str, adds_special_tokens: bool) -> Tokenized:
@@ -258,7 +258,7 @@ class LettersClient(_LikelihoodClient):
         if isinstance(outcome, Completion) and outcome.logprobs and not self._is_proven:
             self._mass.add(prompt.row.letters, orjson.loads(outcome.logprobs)["tokens"], outcome.reply)
             if self._mass.is_too_little(is_finished=False):
-                self._final_fault = Fault(Cause.NOTHING_TO_SCORE, self._mass.refusal(self._model.record.name))
+                self._final_fault = Fault(Cause.NOTHING_TO_SCORE, self._mass.refusal(self._model))
         return exchange
 
     async def _send(self, prompt: Prompt, settings: dict[str, Any]) -> Exchange:

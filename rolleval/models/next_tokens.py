@@ -8,7 +8,9 @@ from math import exp, fsum, isfinite, log
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from rolleval.models.model import Model
 from rolleval.models.responses import field_of, first_of
+from rolleval.models.thinking_switch import advice_under_letters
 from rolleval.text import excerpt
 
 # OpenAI lists up to 20 tokens, and some providers only 5.
@@ -17,8 +19,6 @@ _TOGETHER_HOSTS = ("api.together.ai", "api.together.xyz")
 
 FIRST_ROWS = 10
 """A run is stopped once this many rows have put almost nothing on the letters."""
-
-THINKING_SWITCHES = "Add --thinking off, or let the model think under --method generate"
 
 _LEAST_MASS = 0.01
 # OpenAI, DeepSeek and vLLM write this in place of minus infinity.
@@ -137,13 +137,13 @@ class LetterMass:
         # A few rows that list no letter at all get no choice, and show as unparsed.
         return is_finished and (self._has_a_letter or any(map(_OPENS_THINKING.search, self._replies)))
 
-    def refusal(self, model_name: str) -> str:
+    def refusal(self, model: Model) -> str:
         ((reply, _),) = self._replies.most_common(1)
         beginning = f", and would rather begin with “{excerpt(reply, 40)}”" if reply.strip() else ""
         return (
-            f"{model_name} puts only {self._total / self.rows:.2%} of its probability on the options' letters"
-            f"{beginning}, so --method letters cannot score it. It may think before it answers. {THINKING_SWITCHES}. "
-            "For a base model, use --method text."
+            f"{model.record.name} puts only {self._total / self.rows:.2%} of its probability on the options' letters"
+            f"{beginning}, so --method letters cannot score it. It may think before it answers. "
+            f"{advice_under_letters(model)}. For a base model, use --method text."
         )
 
 

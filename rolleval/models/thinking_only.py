@@ -4,6 +4,7 @@ from rolleval.advice import option_name, option_with, way_to_ask_anew
 from rolleval.control import Stop
 from rolleval.models.model import Model
 from rolleval.models.responses import Completion
+from rolleval.models.thinking_switch import is_turned_off
 from rolleval.store.answers import Answer, is_blank
 
 FIRST_REPLIES = 16
@@ -83,7 +84,7 @@ class ThinkingCheck:
         else:
             cause = "they end without leaving the field `reasoning`"
             remedy = _PARSER_SWITCH
-        if self._model.settings.thinking == "off":
+        if is_turned_off(self._model.settings):
             advice = f"Thinking is turned off already, so {remedy}"
         else:
             advice = f"{_turn_thinking_off()}, or {remedy}"

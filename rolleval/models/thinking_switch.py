@@ -71,6 +71,34 @@ def must_think(model: Model) -> bool:
     return switch is not None and switch.on is not None and switch.off is None
 
 
+def is_turned_off(settings: Settings) -> bool:
+    """Tell whether the user has turned thinking off, with the flag or with the model's own field."""
+    return settings.thinking == "off" or False in _statements(settings.extra_body).values()
+
+
+def may_take_off(model: Model) -> bool:
+    """Tell whether it may help to add `--thinking off`. No endpoint is asked, so an unknown one may take it."""
+    if model.kind != "chat" or _statements(model.settings.extra_body):
+        return False
+    if not model.record.weights:
+        return not must_think(model)
+    try:
+        _switch_of_weights(model, model.record.weights)
+    except InputError:
+        return False
+    return True
+
+
+def advice_under_letters(model: Model) -> str:
+    """Say what to do about a model that may think before it gives its letter."""
+    generate = option_with("method", "generate")
+    if is_turned_off(model.settings):
+        return f"Thinking is turned off already, so use {generate}"
+    if may_take_off(model):
+        return f"Add {option_with('thinking', 'off')} if it has that switch, or let the model think under {generate}"
+    return f"Use {generate}"
+
+
 def _all_fields() -> Iterator[Mapping[str, Any]]:
     of_apis = (switch for api in providers.THINKING_APIS for switch in api.switches)
     for switch in (*providers.TEMPLATE_SWITCHES, *of_apis):

@@ -154,6 +154,29 @@ def test_a_few_rows_that_begin_with_thinking_get_no_score(ask, endpoint):
         ask()
 
 
+@pytest.mark.parametrize("switch", [{"thinking": "off"}, {"extra_body": {"reasoning_effort": "none"}}])
+@pytest.mark.parametrize(
+    "behaviour",
+    [
+        listing(lambda _: ("<think>", 0.0, {"<think>": 0.0, "Okay": -20.0})),
+        lambda call: reply(call, message={"content": None, "reasoning_content": "We"}),
+        lambda _: error(400, "logprobs are not offered"),
+    ],
+)
+def test_thinking_off_is_not_advised_once_it_is_set(ask, endpoint, behaviour, switch):
+    endpoint.behaviour = behaviour
+    with pytest.raises(InputError, match="--method generate") as refusal:
+        ask(model="gpt-6-luna", **switch)
+    assert "--thinking off" not in str(refusal.value)
+
+
+def test_thinking_off_is_not_advised_where_no_chat_template_is_used(ask):
+    with LikelihoodStandIn() as endpoint:
+        endpoint.next_tokens = lambda _: {"<think>": 0.999, "A": 0.0001}
+        with pytest.raises(InputError, match="Use --method generate"):
+            ask(api_url=endpoint.url, completions=True)
+
+
 def test_a_first_reply_with_only_reasoning_names_the_switch(ask, endpoint):
     endpoint.behaviour = lambda call: reply(call, message={"content": None, "reasoning_content": "We"})
     with pytest.raises(InputError, match=r"thinks before it answers.*--thinking off"):

@@ -74,7 +74,7 @@ def check_letters(plan: Plan, *, is_finished: bool) -> None:
             if mass.is_enough:
                 return
     if mass.is_too_little(is_finished=is_finished):
-        raise InputError(mass.refusal(prompts.model.record.name))
+        raise InputError(mass.refusal(prompts.model))
 
 
 def check_stored_weights(plan: Plan, control: Control) -> None:
