@@ -51,7 +51,7 @@ def groups_of(run: Run, benchmark: str, stored: str) -> dict[str, str]:
     dimensions = run.result.benchmarks[benchmark].groups
     cutoff = run.scoring_config.cutoff
     if cutoff and "cutoff" in dimensions and "cutoff" not in groups:
-        groups["cutoff"] = side_of_cutoff(groups, str(cutoff))
+        groups["cutoff"] = side_of_cutoff(groups, cutoff)
     return {name: groups.get(name, MISSING_GROUP) for name in dimensions if name not in FINE_DIMENSIONS}
 
 

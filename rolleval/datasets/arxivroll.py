@@ -4,11 +4,14 @@ A subset is named `<release>_<domain>_<task>`, such as `2024b_cs_s`.
 """
 
 import re
+from calendar import monthrange
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import MINYEAR, date
 from functools import cache, lru_cache
 from itertools import chain, product, zip_longest
 from pathlib import PurePosixPath
+from typing import Literal, NamedTuple
 
 from rolleval.datasets.benchmark import (
     DATE,
@@ -62,6 +65,12 @@ _OWNER = "liangzid"
 # The known releases and domains are used where a hub or its mirror cannot list the owner's repositories.
 _KNOWN_RELEASES = ("2024b", "2025a", "2026a")
 _KNOWN_DOMAINS = ("cs", "q_fin", "math", "physics", "stat", "q_bio", "econ", "eess")
+# The authors give these windows in the README of github.com/liangzid/ArxivRoll.
+_PAPER_WINDOWS = {
+    "2024b": (date(2024, 4, 1), date(2024, 9, 30)),
+    "2025a": (date(2025, 1, 1), date(2025, 6, 30)),
+    "2026a": (date(2025, 9, 1), date(2026, 4, 30)),
+}
 _SUBSET = re.compile(f"({RELEASE})" + r"_([a-z][a-z_]{0,40})_([scp])(_50)?(?:_train)?(?:_\d+_of_\d+\w*)?")
 _REPO = re.compile(r"robench(\d{4}[a-z])_(?:test_all_category|all)_set([a-z_]{1,40})scp_([scp])(_50)?$")
 _OTHER_SPLIT = re.compile(r"(test|validation|dev)(_.*)?")
@@ -214,6 +223,34 @@ def split_subset(subset: str) -> tuple[str, str, str]:
     """Return a subset's release, domain and task."""
     release, _, rest = subset.partition("_")
     return release, rest[:-2], rest[-1]
+
+
+class ReleaseDates(NamedTuple):
+    """The first and the last day of a release's papers. Its rows became public later."""
+
+    first: date
+    last: date
+    is_assumed: bool = False
+    """The authors have not said, so the days are a wide guess from the release's name."""
+
+    def side_of(self, cutoff: date) -> Literal["before", "across", "after"]:
+        """Place the papers against the end of a model's training data. Only those after it are known to be unseen."""
+        if self.last <= cutoff:
+            return "before"
+        return "after" if self.first > cutoff else "across"
+
+
+def release_dates(release: str) -> ReleaseDates:
+    if release in _PAPER_WINDOWS:
+        return ReleaseDates(*_PAPER_WINDOWS[release])
+    # The sample's release is named for the year 0, which no calendar has.
+    year = max(int(release[:4]), MINYEAR + 1)
+    if release[5:]:
+        month = int(release[5:])
+        return ReleaseDates(date(year, month, 1), date(year, month, monthrange(year, month)[1]))
+    # A year's first release may reach back into the year before, as 2026a does.
+    first = date(year - 1, 7, 1) if release.endswith("a") else date(year, 1, 1)
+    return ReleaseDates(first, date(year, 12, 31), is_assumed=True)
 
 
 def repo_of(subset: str, *, compact: bool) -> str:

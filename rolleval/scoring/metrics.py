@@ -8,6 +8,7 @@ from math import fsum
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from rolleval.datasets.arxivroll import release_dates
 from rolleval.datasets.benchmark import DATE, PAPER, TEXT_ID, Benchmark, Odds
 from rolleval.results import (
     CONTINUOUS_METRICS,
@@ -100,9 +101,9 @@ def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) ->
         cells = [(_without(cell, "judge_score"), count) for cell, count in cells]
     sampled_share = sum(count for _, count in cells) / wanted.sample.population if wanted.sample else 0.0
     hidden = (TEXT_ID, PAPER, DATE) if benchmark.is_home_built else (TEXT_ID,)
-    cutoff = wanted.cutoff if benchmark.is_home_built else None
+    cutoff = wanted.cutoff if benchmark.tasks else None
     if cutoff:
-        cells = [(_with_cutoff_side(cell, str(cutoff)), count) for cell, count in cells]
+        cells = [(_with_cutoff_side(cell, cutoff), count) for cell, count in cells]
     by_subject = _by_subject(cells) if wanted.aggregation != "rows" and not benchmark.layout.has_subsets else None
     cells = by_subject or cells
     groups: dict[str, dict[str, GroupResult]] = {}
@@ -206,12 +207,15 @@ def _by_subject(cells: _Cells) -> _Cells | None:
     return [(cell._replace(subset=dict(cell.groups).get(dimension, MISSING_GROUP)), count) for cell, count in cells]
 
 
-def _with_cutoff_side(cell: Cell, cutoff: str) -> Cell:
+def _with_cutoff_side(cell: Cell, cutoff: date) -> Cell:
     return cell._replace(groups=(*cell.groups, ("cutoff", side_of_cutoff(dict(cell.groups), cutoff))))
 
 
-def side_of_cutoff(groups: Mapping[str, str], cutoff: str) -> str:
-    return "before" if groups[DATE] <= cutoff else "after"
+def side_of_cutoff(groups: Mapping[str, str], cutoff: date) -> str:
+    """Place a row by its paper's date or, as a published row has none, by the dates of its release."""
+    if DATE not in groups:
+        return release_dates(groups["release"]).side_of(cutoff)
+    return "before" if groups[DATE] <= str(cutoff) else "after"
 
 
 def _cutoff_gap(sides: Mapping[str, GroupResult], cutoff: date) -> CutoffGap | None:
