@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from rolleval.analysis.arxivroll_scores import PublicScores, Robustness, robustness_of
 from rolleval.analysis.pairing import (
     Difference,
+    OverallDifference,
     Pairs,
     Scope,
     check_comparable,
@@ -15,9 +16,12 @@ from rolleval.analysis.pairing import (
     pairs_of,
     scores_of,
 )
+from rolleval.datasets.catalog import benchmark_named
+from rolleval.datasets.sources import matching, no_such_subset
 from rolleval.errors import InputError, NotComparableError
 from rolleval.results import Method, ProtocolName, Record, Retry, better_sign
 from rolleval.runs.run import Run
+from rolleval.scoring.statistics import SIGNIFICANT
 from rolleval.store.files import Store
 from rolleval.text import counted
 
@@ -36,7 +40,7 @@ class Flip(Record):
     candidate: float
 
 
-class BenchmarkDifference(Difference):
+class BenchmarkDifference(OverallDifference):
     groups: dict[str, dict[str, Difference]]
     flipped: list[Flip]
     """The first few rows that were lost, then the first few that were gained."""
@@ -60,23 +64,32 @@ class Comparison(Record):
     metric: str
     protocol: ProtocolName
     method: Method = "generate"
+    subsets: list[str] = []
+    """The globs of the subsets that were compared, if not all were."""
+    has_public_scores: bool = False
     runs: list[ComparedRun]
     warnings: list[str]
 
 
 def compare(
-    store: Store, references: Sequence[str], metric: str, public: PublicScores | None, on_flip: Callable[[Flip], None]
+    store: Store,
+    references: Sequence[str],
+    metric: str,
+    public: PublicScores | None,
+    on_flip: Callable[[Flip], None],
+    subsets: Sequence[str] = (),
 ) -> Comparison:
     baseline, *candidates = compared = [finished_run(store, reference, metric) for reference in references]
+    left_out = _subsets_left_out(baseline, subsets)
     for candidate in candidates:
-        check_comparable(baseline, candidate, metric)
+        check_comparable(baseline, candidate, metric, left_out=left_out)
     flips: dict[tuple[int, str, bool], list[Flip]] = defaultdict(list)
-    base_scores = scores_of(baseline, metric) if candidates else {}
+    base_scores = scores_of(baseline, metric, left_out) if candidates else {}
     base_rows = {name: len(scores.score) for name, scores in base_scores.items()}
     paired: dict[tuple[int, str], Pairs] = {}
     sharing_answers = set()
     for number, candidate in enumerate(candidates, 1):
-        by_benchmark = pairs_of(base_scores, scores_of(candidate, metric))
+        by_benchmark = pairs_of(base_scores, scores_of(candidate, metric, left_out))
         if not by_benchmark:
             raise NotComparableError(baseline.id, candidate.id, f"there is no row on which both have {metric}")
         if all(pairs.share_answers for pairs in by_benchmark.values()):
@@ -117,9 +130,53 @@ def compare(
         *_differing_settings(baseline, candidates),
         *(_without_public_scores(described) if public else ()),
     ]
-    protocol = baseline.result.protocol
-    method = baseline.result.method
-    return Comparison(metric=metric, protocol=protocol, method=method, runs=described, warnings=warnings)
+    return Comparison(
+        metric=metric,
+        protocol=baseline.result.protocol,
+        method=baseline.result.method,
+        subsets=list(subsets),
+        has_public_scores=public is not None,
+        runs=described,
+        warnings=warnings,
+    )
+
+
+def _subsets_left_out(baseline: Run, patterns: Sequence[str]) -> set[str]:
+    """Return the subsets that match no pattern. As in a run, a benchmark without subsets stays whole."""
+    offered = {
+        subset.name
+        for benchmark in baseline.manifest.benchmarks
+        for subset in benchmark.subsets
+        if benchmark_named(benchmark.name).layout.has_subsets
+    }
+    if patterns and not offered:
+        raise InputError(f"--subsets chooses among ArxivRollBench's subsets, and run {baseline.id} has none")
+    for pattern in patterns:
+        if not matching(offered, [pattern]):
+            raise no_such_subset(pattern, sorted(offered))
+    return offered.difference(matching(offered, patterns))
+
+
+def losses_beyond(comparison: Comparison, delta: float) -> Iterator[str]:
+    """Describe each loss of more than `delta`, on which a gate fails.
+
+    A gain on old releases must not hide a loss on the newest. But that has fewer rows and so more noise, and counts
+    by itself only if its loss is clear, or if the overall figure has such a gain in it.
+    """
+    sign = better_sign(comparison.metric)
+    # The margin is for rounding: 3 rows of 100 are not more than 0.03.
+    limit = delta + 1e-12
+    for run in comparison.runs:
+        for name, overall in run.differences.items():
+            changes: dict[str, Difference] = {name: overall}
+            newest = overall.newest
+            if newest:
+                has_old_gain = newest.old_change is not None and newest.old_change.direction == "gain"
+                if has_old_gain or newest.p_holm < SIGNIFICANT:
+                    changes[f"release {newest.release} of {name}"] = newest
+            for rows, change in changes.items():
+                if -sign * change.value > limit:
+                    yield f"Run {run.run_id} is worse on {rows} by {abs(change.value):.4f}, more than {delta:g}."
 
 
 def check_gate(comparison: Comparison) -> None:

@@ -4,10 +4,11 @@
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from math import hypot
+from typing import Literal, NamedTuple
 
 import numpy as np
 import orjson
@@ -21,7 +22,7 @@ from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import InputError, NotComparableError
 from rolleval.results import CONTINUOUS_METRICS, Record, better_sign, bounded_interval, is_continuous
 from rolleval.runs.run import Run, open_run
-from rolleval.scoring.statistics import Cluster, continuous_difference, difference, holm, mcnemar
+from rolleval.scoring.statistics import SIGNIFICANT, Cluster, continuous_difference, difference, holm, mcnemar
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, run_digest
 from rolleval.store.run_tables import sample_tables, slots_of
@@ -48,6 +49,34 @@ class Difference(Record):
     """`p` after Holm's correction, either among all overall differences or among those of all groups."""
     is_self_comparison: bool = False
     """Both runs have one model's same answers, but for some that were asked again. Nothing is tested, and `p` is 1."""
+
+
+class OldChange(Record):
+    """A clear gain or loss on older releases, which the newest release does not show."""
+
+    direction: Literal["gain", "loss"]
+    releases: list[str]
+    is_only_there: bool
+    """The newest release clearly differs from these. Otherwise it has too few rows to tell."""
+
+
+class NewestRelease(Difference):
+    """The difference on the newest release, which is the least likely to have been trained on.
+
+    Its `p_holm` is corrected among the differences that lead, of which each run has one on each benchmark.
+    """
+
+    release: str
+    old_change: OldChange | None = None
+
+
+class OverallDifference(Difference):
+    newest: NewestRelease | None = None
+    """This is set if the shared rows are of several releases, and the verdict then goes by it."""
+
+    @property
+    def leading(self) -> Difference:
+        return self.newest or self
 
 
 @dataclass(frozen=True)
@@ -174,8 +203,13 @@ class Pairs:
         )
 
 
-def check_comparable(baseline: Run, candidate: Run, metric: str, only: str | None = None) -> None:
-    """Raise if the runs differ in method, protocol, judge or rows. `only` limits the last to one benchmark."""
+def check_comparable(
+    baseline: Run, candidate: Run, metric: str, only: str | None = None, left_out: Container[str] = ()
+) -> None:
+    """Raise if the runs differ in method, protocol, judge or rows.
+
+    The rows are checked on the benchmark `only`, or else on all, but for the subsets that are `left_out`.
+    """
     first = baseline.result
     second = candidate.result
     both = (first.run_id, second.run_id)
@@ -194,7 +228,7 @@ def check_comparable(baseline: Run, candidate: Run, metric: str, only: str | Non
             continue
         for subset in benchmark.subsets:
             base_split, base_revision = known.get((benchmark.name, subset.name), (benchmark.split, subset.revision))
-            if base_revision != subset.revision:
+            if base_revision != subset.revision and subset.name not in left_out:
                 raise NotComparableError(
                     *both,
                     f"they have different revisions of {benchmark.name} {subset.name}, "
@@ -214,12 +248,12 @@ def check_targets(name: str, pairs: Pairs, baseline: Run, candidate: Run) -> Non
         )
 
 
-def scores_of(run: Run, metric: str) -> dict[str, Scores]:
-    """Read a run's scored rows, by benchmark."""
+def scores_of(run: Run, metric: str, left_out: Container[str] = ()) -> dict[str, Scores]:
+    """Read a run's scored rows by benchmark, but for the subsets that are `left_out`."""
     tables: dict[str, list[pa.Table]] = defaultdict(list)
     for table in sample_tables(run.store, run.result, ["benchmark", *_ROW_COLUMNS, "groups", "key", metric]):
         scored = table.filter(table[metric].is_valid())
-        if len(scored):
+        if len(scored) and scored["subset"][0].as_py() not in left_out:
             slots = slots_of(scored["subset"][0].as_py(), scored["place"])
             tables[scored["benchmark"][0].as_py()].append(scored.drop("benchmark").append_column("slot", [slots]))
     return {
@@ -317,7 +351,8 @@ class Scope(NamedTuple):
 def differences_from(baseline: Run, paired: Mapping[tuple[int, str], Pairs]) -> dict[Scope, Difference]:
     """Test each run's rows against the baseline's. `paired` has them by the run's number and the benchmark.
 
-    Holm's correction is made among the overall differences, and among those of all groups, whichever are shown.
+    Holm's correction is made among the overall differences, and among those of all groups, whichever are shown. The
+    difference on a whole benchmark is an `OverallDifference`.
     """
     overall = {}
     by_group = {}
@@ -332,7 +367,57 @@ def differences_from(baseline: Run, paired: Mapping[tuple[int, str], Pairs]) -> 
             for value, group in shared.by(dimension, scores):
                 for number, pairs in of_runs.items():
                     by_group[Scope(number, name, dimension, value)] = replace(pairs, shared=group).difference()
-    return _corrected(overall) | _corrected(by_group)
+    return _led_by_newest(_corrected(overall), by_group, paired) | _corrected(by_group)
+
+
+def _led_by_newest(
+    overall: Mapping[Scope, Difference], by_group: Mapping[Scope, Difference], paired: Mapping[tuple[int, str], Pairs]
+) -> dict[Scope, Difference]:
+    """Add the newest release's difference to each overall one that spans several releases."""
+    releases: dict[Scope, dict[str, Difference]] = defaultdict(dict)
+    for scope, change in by_group.items():
+        if scope.dimension == "release" and benchmark_named(scope.benchmark).tasks:
+            releases[Scope(scope.run, scope.benchmark)][scope.value] = change
+    several = {scope: changes for scope, changes in releases.items() if len(changes) > 1}
+    leading = _corrected({**overall, **{scope: changes[max(changes)] for scope, changes in several.items()}})
+    led: dict[Scope, Difference] = {}
+    for scope, change in overall.items():
+        newest = None
+        if scope in several:
+            older = dict(several[scope])
+            release = max(older)
+            del older[release]
+            sign = better_sign(paired[scope.run, scope.benchmark].baseline.metric)
+            old_change = _old_change(leading[scope], older, sign)
+            newest = NewestRelease(**dict(leading[scope]), release=release, old_change=old_change)
+        led[scope] = OverallDifference(**dict(change), newest=newest)
+    return led
+
+
+def _old_change(newest: Difference, older: Mapping[str, Difference], sign: int) -> OldChange | None:
+    """Find the older releases with a clear gain, or else with a clear loss, that the newest release lacks.
+
+    That one test is significant and another is not proves no difference between them, so that is tested by itself.
+    """
+    corrected = holm([change.p for change in older.values()])
+    clear = [release for release, p in zip(older, corrected, strict=True) if p < SIGNIFICANT]
+    for towards in (sign, -sign):
+        if newest.p_holm < SIGNIFICANT and towards * newest.value > 0:
+            continue
+        releases = [release for release in clear if towards * older[release].value > 0]
+        if releases:
+            return OldChange(
+                direction="gain" if towards == sign else "loss",
+                releases=releases,
+                is_only_there=any(_exceeds(older[release], newest, towards) for release in releases),
+            )
+    return None
+
+
+def _exceeds(first: Difference, second: Difference, towards: int) -> bool:
+    """Tell whether a difference clearly goes further up than an independent one, or down if `towards` is -1."""
+    margin = hypot(first.high - first.low, second.high - second.low) / 2
+    return towards * (first.value - second.value) > margin
 
 
 def _corrected(family: Mapping[Scope, Difference]) -> dict[Scope, Difference]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rolleval.analysis.comparison import BenchmarkDifference, Comparison, Flip
-from rolleval.analysis.pairing import Difference
+from rolleval.analysis.pairing import Difference, OverallDifference
 from rolleval.analysis.standings import FINE_DIMENSIONS
 from rolleval.report.cells import (
     figure,
@@ -15,12 +15,12 @@ from rolleval.report.cells import (
 from rolleval.report.tables import Block, Cell, Gap, Heading, Line, Table, warning_lines
 from rolleval.results import BITS_PER_BYTE, better_sign, is_continuous
 from rolleval.scoring.statistics import SIGNIFICANT
-from rolleval.text import excerpt
+from rolleval.text import counted, excerpt
 
 _MOST_GROUPS = 12
 _ROBUSTNESS = (
-    "RS-I is how far a model's public scores exceed these, as a sign of having seen them, and RS-II is how uneven "
-    "these are over domains. For both, lower is better."
+    "RS-I is how far a model's public scores exceed these, and RS-II is how uneven these are over domains. Neither "
+    "shows a leak of these rows, which lowers RS-I: `rolleval contamination` tests for that."
 )
 
 
@@ -28,6 +28,8 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     baseline, *candidates = comparison.runs
     asked = f"Protocol {comparison.protocol.title}, method {comparison.method}"
     yield Heading(f"Baseline: {baseline.name or baseline.model}, run {baseline.run_id}. {asked}.")
+    if comparison.subsets:
+        yield Line(f"Only the subsets {' '.join(comparison.subsets)} are compared.", "bold")
     unit = "bits per byte, of which less is better" if comparison.metric == BITS_PER_BYTE else "percentages"
     yield Line(f"Scores are {unit}, with their 95% intervals in brackets.", "dim")
     for run in candidates:
@@ -36,8 +38,7 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
             yield Heading(f"{run.name or run.model}, run {run.run_id}: {comparison.metric} on {name}")
             yield from _differences_blocks(overall, comparison.metric)
     for name in dict.fromkeys(name for run in comparison.runs for name in run.robustness):
-        yield Gap()
-        yield from _robustness_blocks(comparison, name)
+        yield from _trend_blocks(comparison, name)
     yield from warning_lines(comparison.warnings)
 
 
@@ -49,6 +50,8 @@ def comparison_figures(comparison: Comparison) -> Table:
         about = [run.name or run.model, run.run_id]
         for name, overall in run.differences.items():
             dimensions: dict[str, dict[str, Difference]] = {"all": {"all": overall}, **overall.groups}
+            if overall.newest:
+                dimensions["newest release"] = {overall.newest.release: overall.newest}
             for dimension, groups in dimensions.items():
                 for value, change in groups.items():
                     figures = [getattr(change, field) for field in fields]
@@ -69,21 +72,44 @@ def verdict_on_change(change: Difference, metric: str) -> str:
     return "Better" if better_sign(metric) * change.value > 0 else "Worse"
 
 
+def leading_change(overall: OverallDifference, metric: str) -> str:
+    """Give the difference that the verdict goes by, with its rows."""
+    rows = f"{points(overall.leading, metric)} on {counted(overall.leading.rows, 'shared row')}"
+    return f"{rows} of the newest release, {overall.newest.release}" if overall.newest else rows
+
+
+def old_change_in_words(overall: OverallDifference) -> str | None:
+    if not overall.newest or not overall.newest.old_change:
+        return None
+    change = overall.newest.old_change
+    releases = ", ".join(change.releases)
+    if not change.is_only_there:
+        return f"The {change.direction} is clear on older releases ({releases}), but the newest cannot confirm it."
+    suspect = "this run's model" if change.direction == "gain" else "the baseline's model"
+    return f"The {change.direction} lies only in older releases ({releases}), which {suspect} may have been trained on."
+
+
 def _differences_blocks(overall: BenchmarkDifference, metric: str) -> Iterator[Block]:
     sign = better_sign(metric)
-    verdict = verdict_on_change(overall, metric)
-    yield Line(f"{verdict}: {points(overall, metric)} on {overall.rows:,} shared rows.", "bold cyan")
+    yield Line(f"{verdict_on_change(overall.leading, metric)}: {leading_change(overall, metric)}.", "bold cyan")
+    old_change = old_change_in_words(overall)
+    if old_change:
+        yield Line(old_change, "bold yellow")
     rows = [_row("all", overall, metric)]
+    if overall.newest:
+        rows.insert(0, _row(f"newest release {overall.newest.release}", overall.newest, metric))
     left_out = 0
     for dimension, groups in overall.groups.items():
         is_brief = len(groups) <= _MOST_GROUPS and dimension not in FINE_DIMENSIONS
         shown = {
             v: group for v, group in groups.items() if len(groups) > 1 and (is_brief or group.p_holm < SIGNIFICANT)
         }
+        left_out += len(groups) - len(shown)
+        if overall.newest and dimension == "release":
+            shown.pop(overall.newest.release, None)
         rows += [
             _row(f"{excerpt(dimension, 20)} {excerpt(value, 30)}", group, metric) for value, group in shown.items()
         ]
-        left_out += len(groups) - len(shown)
     yield Table(["", "rows", "baseline", "this run", "difference", "gained", "lost", "p, Holm"], rows)
     if left_out:
         yield Line(f"--json has {left_out:,} more groups.", "dim")
@@ -113,16 +139,24 @@ def _row(label: str, change: Difference, metric: str) -> list[str]:
     return [label, f"{change.rows:,}", *scores, f"{change.gained:,}", f"{change.lost:,}", p_value(change.p_holm)]
 
 
-def _robustness_blocks(comparison: Comparison, name: str) -> Iterator[Block]:
+def _trend_blocks(comparison: Comparison, name: str) -> Iterator[Block]:
+    """Lay out each run's score by release. RS-I and RS-II are added for those who gave public scores."""
     runs = [(run, run.robustness[name]) for run in comparison.runs if name in run.robustness]
     releases = sorted({release for _, scores in runs for release in scores.releases})
+    header = ["model", *releases]
+    if comparison.has_public_scores:
+        header += ["RS-I", "RS-II", "RS-II/mean"]
+    elif comparison.subsets:
+        return
     rows = []
     for run, scores in runs:
-        accs = [percent(scores.releases[release]) if release in scores.releases else "-" for release in releases]
-        indexes = ["-" if rs is None else f"{rs:.3f}" for rs in (scores.rs_i, scores.rs_ii, scores.rs_ii_normalised)]
-        rows.append([excerpt(run.name or run.model, 30), *accs, *indexes])
-    yield Heading(f"{name}: acc over releases, and robustness, on each run's own rows")
-    yield Table(["model", *releases, "RS-I", "RS-II", "RS-II/mean"], rows)
-    yield Line(_ROBUSTNESS, "dim")
-    if all(scores.rs_i is None for _, scores in runs):
-        yield Line("RS-I needs the models' public scores: --public FILE.", "dim")
+        row = [excerpt(run.name or run.model, 30)]
+        row += [percent(scores.releases[release]) if release in scores.releases else "-" for release in releases]
+        if comparison.has_public_scores:
+            row += ["-" if rs is None else f"{rs:.3f}" for rs in (scores.rs_i, scores.rs_ii, scores.rs_ii_normalised)]
+        rows.append(row)
+    yield Gap()
+    yield Heading(f"{name}: acc over releases, on all of each run's own rows")
+    yield Table(header, rows)
+    if comparison.has_public_scores:
+        yield Line(_ROBUSTNESS, "dim")
