@@ -40,7 +40,8 @@ def pick_as_flow(runner: Runner, name: str, entries: Sequence[PickEntry], max_co
             stack.enter_context(watch_for_cancellation(runner.stop))
             runs = _runs_of(entries)
             # Another pick of these models would count the same spending against a cap of its own.
-            stack.enter_context(runner.exclusively(entries[0].draft.store, f"pick-{digest_of(name)}"))
+            store = entries[0].draft.store
+            stack.enter_context(runner.exclusively(store, f"pick-{digest_of(name)}", "the same models"))
             if runner.stop.is_set:
                 raise RollevalError(runner.stop.reason)
             result = Contest(runner, runs, max_cost, _ask_as_a_task).decide()

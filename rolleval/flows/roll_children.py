@@ -8,7 +8,6 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 from prefect import Task, get_client
@@ -27,14 +26,13 @@ from rolleval.flows.ui import flow_run_id
 from rolleval.pipeline.answering.spending import spent_or_lost
 from rolleval.pipeline.attempt import Attempt, as_current
 from rolleval.pipeline.prepare import check_models, join_run, record_run
-from rolleval.pipeline.runner import Runner, give_way
+from rolleval.pipeline.runner import Runner
 from rolleval.results import Record
 from rolleval.runs.run import Run, open_run
 from rolleval.secrets import is_same_url
 from rolleval.service.roll_plan import with_checkpoints
 from rolleval.service.watch import Watch, WatchedModel
 from rolleval.store.files import Store, open_store, unique_name
-from rolleval.store.leases import lease
 from rolleval.store.manifest import Manifest
 from rolleval.tasks.secrets import config_with_keys
 
@@ -228,10 +226,8 @@ def _spending_cap(runner: Runner, watch: Watch, roll_id: str) -> Iterator[CapLed
     """
     store = open_store(watch.store)
     path = _path_of_rest(watch, roll_id)
-    stop = runner.stop
-    on_loss = partial(give_way, stop)
-    with lease(store, f"cap-{roll_id}", waits=lambda _: True, on_loss=on_loss, is_stopped=lambda: stop.is_set):
-        if stop.is_set:
+    with runner.exclusively(store, f"cap-{roll_id}", "the roll's cap"):
+        if runner.stop.is_set:
             # A stop ends the wait without the lease, so the record is not this process's to write.
             yield None
             return

@@ -154,9 +154,12 @@ class Runner:
 
     @contextmanager
     def exclusively(
-        self, store: Store, name: str, control: Control | None = None, run_id: str | None = None
+        self, store: Store, name: str, guarded: str, control: Control | None = None, run_id: str | None = None
     ) -> Iterator[None]:
-        """Wait for a lease and hold it. After a stop, the context is entered without it, so nothing may be asked."""
+        """Wait for a lease and hold it. After a stop, the context is entered without it, so nothing may be asked.
+
+        `guarded` tells the user what the lease's holder has, such as "the same model".
+        """
         stop = control.stop if control else self.stop
         progress = control.progress if control else self._progress
 
@@ -166,7 +169,7 @@ class Runner:
             waiting = Wait(f"{whom} on {holder.machine}", None)
             if progress.wait != waiting:
                 progress.waits["model"] = waiting
-                log.info("Waiting for %s, which has the same model or the same GPUs.", waiting.cause)
+                log.info("Waiting for %s, which has %s.", waiting.cause, guarded)
             return not stop.is_set
 
         on_loss = partial(give_way, stop)
@@ -188,7 +191,7 @@ class Runner:
             for model in models:
                 if model.role == "model":
                     name = f"model-{model.record.folder}"
-                    stack.enter_context(self.exclusively(run.store, name, attempt.control, run.id))
+                    stack.enter_context(self.exclusively(run.store, name, "the same model", attempt.control, run.id))
             attempt.control.budget.begin()
             yield
 
@@ -196,7 +199,7 @@ class Runner:
         self, store: Store, control: Control | None = None, run_id: str | None = None
     ) -> AbstractContextManager[None]:
         gpus = [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
-        return self.exclusively(store, f"machine-{digest_of(gpus)}", control, run_id)
+        return self.exclusively(store, f"machine-{digest_of(gpus)}", "the same GPUs", control, run_id)
 
     @property
     def warnings(self) -> list[str]:
