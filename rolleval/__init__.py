@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rolleval.analysis.audit import Audit
     from rolleval.analysis.comparison import Comparison
+    from rolleval.analysis.doubtful_keys import DoubtfulKeys
     from rolleval.api.reading import audit, compare, export, list_runs, write_report
     from rolleval.api.running import (
         RunResult,
@@ -31,6 +32,7 @@ __all__ = [
     "Audit",
     "BenchmarkResult",
     "Comparison",
+    "DoubtfulKeys",
     "GroupResult",
     "InputError",
     "Item",
@@ -68,6 +70,7 @@ _MODULES = (
     "results",
     "analysis.audit",
     "analysis.comparison",
+    "analysis.doubtful_keys",
 )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 from rolleval.config import DataConfig, RunConfig, SourceOptions, default_store, flag_of, validated
 from rolleval.control import Progress
@@ -23,6 +23,7 @@ from rolleval.store.files import Store, open_store
 if TYPE_CHECKING:
     from rolleval.analysis.audit import Audit
     from rolleval.analysis.comparison import Comparison
+    from rolleval.analysis.doubtful_keys import DoubtfulKeys
 
 log = logging.getLogger(__name__)
 
@@ -94,16 +95,24 @@ def compare(
         return comparison.compare(opened, runs, metric, scores, lambda flip: write([dict(flip).values()]))
 
 
-def audit(
+@overload
+def audit(what: str, **options: Any) -> "Audit": ...
+@overload
+def audit(what: str, second_run: str, /, *more_runs: str, **options: Any) -> "DoubtfulKeys": ...
+def audit(  # type: ignore[misc]
     what: str,
-    *,
+    *more_runs: str,
     store: Location | None = None,
+    output: Location | None = None,
     protocol: Location | None = None,
     model: str | None = None,
     show: Callable[[Progress], None] = lambda _: None,
     **options: Any,
-) -> "Audit":
+) -> "Audit | DoubtfulKeys":
     """Count the faults in a dataset's rows and keys or, for a run, also the bias in its replies.
+
+    For several runs, list the rows on which good models agree against the key. `output` is then a CSV file for the
+    proposed keys, which `rescore` takes as `keys`.
 
     With `model`, the sequencing keys are tested too. `options` are fields of `RunConfig`, such as `data` and `api_url`.
     """
@@ -116,6 +125,14 @@ def audit(
     if not what.strip():
         raise InputError("give a dataset's name or a run to audit")
     opened = store_at(store)
+    if more_runs:
+        if options or protocol or model:
+            raise InputError("runs are audited on their own rows, so they take only --output, --store and --json")
+        return _audit_keys(opened, [what, *more_runs], output)
+    if output:
+        raise InputError(
+            "--output needs the runs of two or more models, as in: rolleval audit RUN RUN --output keys.csv"
+        )
     if _names_a_run(opened, what, options):
         if options or protocol or model:
             raise InputError("a run is audited on its own rows and protocol, so it takes only --store and --json")
@@ -138,6 +155,22 @@ def audit(
             runner.raise_caught_signal()
     audited = audit_dataset(open_store(config.store, create=True), config, rules)
     return audited.model_copy(update={"key_checks": checks or audited.key_checks})
+
+
+def _audit_keys(store: Store, references: Sequence[str], output: Location | None) -> "DoubtfulKeys":
+    from rolleval.analysis.doubtful_keys import doubtful_keys
+    from rolleval.report.audit import write_proposals
+
+    if output and Path(output).suffix.lower() != ".csv":
+        raise InputError("--output takes a file that ends in .csv")
+    if output and Path(output).expanduser().exists():
+        raise InputError(f"{output} exists, and may hold your edits. Remove it, or give --output another name")
+    runs = {run.id: run for run in (open_run(store, reference) for reference in references)}
+    found = doubtful_keys(list(runs.values()))
+    if output:
+        with sink(os.fspath(output), "--output") as file:
+            write_proposals(found, file)
+    return found
 
 
 def export(

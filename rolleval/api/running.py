@@ -14,7 +14,7 @@ from rolleval.api.reading import Location, store_at
 from rolleval.config import JudgeOptions, PickOptions, RetryOptions, RunConfig, ServerOptions, TaskConfig, validated
 from rolleval.errors import InputError
 from rolleval.exchange.evalscope import as_run_options, with_protocol_note
-from rolleval.flows.launch import launch_run
+from rolleval.flows.launch import launch_rescorings, launch_run
 from rolleval.models.local.server import keeping_servers
 from rolleval.pipeline.prepare import ATTEMPT_OPTIONS, new_run, run_to_rescore, run_to_resume
 from rolleval.pipeline.retry_run import run_to_retry
@@ -81,7 +81,7 @@ def load(run_id: str = "latest", *, store: str | os.PathLike[str] | None = None)
 def rescore(
     run_id: str = "latest", *, store: Location | None = None, keys: Sequence[Location] = (), **options: Any
 ) -> LoadedResult:
-    """Score a run again from its stored replies. `keys` are files with the keys of withheld rows.
+    """Score a run again from its stored replies. `keys` are files with withheld or corrected keys, or runs with such.
 
     `options` are fields of `RunConfig`: those of a judge, `cutoff`, and those that cannot change an answer.
     """
@@ -156,6 +156,15 @@ def start_rescore(
 ) -> results.RunResult:
     stored = run_to_rescore(open_run(store_at(store), run_id), options, keys)
     return launch_run(runner, lambda: stored, "rescore")
+
+
+def start_rescorings(
+    references: Sequence[str], store: Location | None, keys: Sequence[str], options: Mapping[str, Any], runner: Runner
+) -> list[results.RunResult]:
+    """Score several runs again. All are checked first, so that bad input changes none of them."""
+    opened = store_at(store)
+    distinct = {run.id: run for run in (open_run(opened, reference) for reference in references)}
+    return launch_rescorings(runner, [run_to_rescore(run, options, keys) for run in distinct.values()])
 
 
 def start_retry(

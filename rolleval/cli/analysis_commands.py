@@ -24,8 +24,11 @@ from rolleval.runs.run import open_run
 def audit(
     what: Annotated[str, Parameter(name="DATASET_OR_RUN", help="A dataset's name, or a run's id or latest.")],
     /,
-    *,
+    *more_runs: Annotated[str, Parameter(name="RUN", help="Runs of other models, to find doubtful keys.")],
     given: Given,
+    proposals: Annotated[
+        str | None, Parameter(name="--output", help="With several runs: a CSV file for the proposed keys.")
+    ] = None,
     model: Annotated[
         str | None, Parameter(help="Test the sequencing keys with this model: a local one, or a vLLM at --api-url.")
     ] = None,
@@ -33,14 +36,19 @@ def audit(
     store: StoreFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """Count the faults in a dataset's rows and keys. For a run, also show the bias in its replies."""
-    from rolleval.report.audit import audit_blocks
+    """Count the faults in a dataset's rows and keys. For several runs, list the keys that models dispute."""
+    from rolleval.analysis.doubtful_keys import DoubtfulKeys
+    from rolleval.report.audit import audit_blocks, doubts_blocks
     from rolleval.report.progress import progress_display
 
     with progress_display(output.notices) as show:
-        audited = reading.audit(what, store=store, protocol=protocol, model=model, show=show, **given)
+        audited = reading.audit(
+            what, *more_runs, store=store, output=proposals, protocol=protocol, model=model, show=show, **given
+        )
     if json:
         output.print_json(audited.model_dump(mode="json"))
+    elif isinstance(audited, DoubtfulKeys):
+        output.print_tables(doubts_blocks(audited, proposals))
     else:
         output.print_tables(audit_blocks(audited))
 

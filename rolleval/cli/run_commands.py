@@ -149,16 +149,28 @@ def retry(
 def rescore(
     run: RunArgument,
     /,
-    *,
-    keys: Annotated[Words, Parameter(help="FILE or NAME=FILE: keys for withheld rows, by row id.")] = None,
+    *more_runs: Annotated[str, Parameter(name="MORE_RUNS", help="Further runs to score in the same way.")],
+    keys: Annotated[
+        Words, Parameter(help="FILE or NAME=FILE: withheld or corrected keys, by row id. Or RUN: that run's keys.")
+    ] = None,
     given: Given,
     store: StoreFlag = None,
     json: JsonFlag = False,
 ) -> int:
     """Score a run again from its stored replies, perhaps with a judge or new keys. The earlier result is kept."""
-    from rolleval.api.running import start_rescore
+    from rolleval.api.running import start_rescore, start_rescorings
 
-    return run_and_print(partial(start_rescore, run, store, keys or [], given), json)
+    if not more_runs:
+        return run_and_print(partial(start_rescore, run, store, keys or [], given), json)
+    with command_runner() as runner:
+        results = start_rescorings([run, *more_runs], store, keys or [], given, runner)
+    if json:
+        output.print_json([result.model_dump(mode="json") for result in results])
+    else:
+        for result in results:
+            output.present(result, as_json=False)
+    is_complete = all(result.complete for result in results) and not runner.stop.is_set
+    return output.COMPLETE if is_complete else output.INCOMPLETE
 
 
 @contextmanager

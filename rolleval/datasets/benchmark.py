@@ -227,8 +227,11 @@ class Benchmark(ABC):
         return letter
 
     def read_target(self, row: Row, value: Any) -> str | None:
-        """Read a target that was supplied apart from its row."""
-        raise BrokenRowError(f"the rows of {self.name} have their keys already")
+        """Read a target that was supplied apart from its row. A blank one gives None."""
+        letter = "" if value is None else str(value).strip().strip("().").upper()
+        if letter not in ("", *row.letters):
+            raise BrokenRowError(f"the key is not one of the row's letters, {', '.join(row.letters)}")
+        return letter or None
 
 
 class Odds(NamedTuple):
@@ -290,7 +293,11 @@ def rotated(benchmark: Benchmark, row: Row, steps: int) -> Row:
     moves = dict(zip(row.letters, row.letters[steps:] + row.letters[:steps], strict=True))
     field = benchmark.option_field
     inputs = row.inputs | {field(new): row.inputs[field(old)] for old, new in moves.items()}
-    return row._replace(inputs=inputs, target=row.target and moves.get(row.target, row.target))
+    if not row.target:
+        return row._replace(inputs=inputs)
+    # A late target may name several options, or a letter that the row does not offer.
+    moved = sorted((moves.get(letter, letter) for letter in row.target.split("; ")), key=row.letters.find)
+    return row._replace(inputs=inputs, target="; ".join(moved))
 
 
 def continuations_in(messages: Sequence[Message]) -> list[tuple[str, list[str]]]:

@@ -3,7 +3,7 @@
 Prefect takes seconds to import, so it is imported only on the runner's thread, while its temporary server starts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from rolleval.advice import StoppedError, reason_of, with_remedy
@@ -66,6 +66,25 @@ def launch_flow(runner: Runner, start: Callable[[], T], instead: Callable[[], T]
     with TemporaryServer() as server:
         server.start_if_likely_needed()
         return runner.supervise(work, instead=instead)
+
+
+def launch_rescorings(runner: Runner, runs: Sequence[Run]) -> list[RunResult]:
+    """Score runs again in turn, with one Prefect API and under one cap. A stop leaves the rest as they are."""
+    runner.set_cap(runs[0].config.max_cost)
+    results: list[RunResult] = []
+
+    def rescore_all() -> None:
+        from rolleval.flows.evaluate import run_as_flow
+
+        for run in runs:
+            if runner.stop.is_set:
+                return
+            with runner.attempt(run, "rescore") as attempt:
+                run_as_flow(attempt)
+            results.append(attempt.outcome)
+
+    launch_flow(runner, rescore_all, instead=lambda: None)
+    return results
 
 
 def run_checkpoints(config: RunConfig, runner: Runner) -> CheckpointResults:

@@ -29,7 +29,7 @@ from rolleval.config import (
 )
 from rolleval.datasets.benchmark import Benchmark
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.datasets.late_targets import read_late_targets
+from rolleval.datasets.late_targets import LateTargets, read_late_targets
 from rolleval.datasets.pinning import PinnedBenchmark
 from rolleval.datasets.protocols import protocol_named, under_protocol
 from rolleval.datasets.sources import check_before_pinning, chosen_benchmarks, resolve, select, source_location
@@ -279,14 +279,18 @@ def run_to_rescore(run: Run, changes: Mapping[str, Any], target_files: Sequence[
         judge = _with_key_rule(_draft_judge(run.store, config, benchmarks), config)
         if not judge and "judge_model" not in changes:
             raise InputError("the flags of a judge need --judge-model")
-    targets = (
-        read_late_targets(run.store, run.manifest, earlier.keys, target_files, changes.get("encoding"))
-        if target_files
-        else earlier.keys
-    )
+    late = LateTargets(earlier.keys, earlier.corrected_keys)
+    if target_files:
+        late = read_late_targets(run.store, run.manifest, earlier.keys, target_files, changes.get("encoding"))
     is_same_judge = judge_facts(judge, without={"epoch"}) == judge_facts(earlier.judge, without={"epoch"})
     since = earlier.judge_since if is_same_judge else time.time_ns() // 1000
-    scoring_config = ScoringConfig(judge=judge, judge_since=since if judge else 0, keys=targets, cutoff=config.cutoff)
+    scoring_config = ScoringConfig(
+        judge=judge,
+        judge_since=since if judge else 0,
+        keys=late.targets,
+        corrected_keys=late.corrected,
+        cutoff=config.cutoff,
+    )
     run = replace(run, scoring_config=scoring_config, options=attempt_options(config), resume_verb="rescore")
     check_models(run, [run.judge] if run.judge else [])
     run.store.check_bucket()

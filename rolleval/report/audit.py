@@ -1,20 +1,28 @@
-"""Lay out an audit as tables."""
+"""Lay out an audit as tables, and write the keys that it proposes."""
 
+import shlex
 from collections.abc import Iterator, Mapping
+from typing import BinaryIO
 
 from rolleval.analysis.audit import FAULTS, Audit, BenchmarkAudit, Faults, Replies
+from rolleval.analysis.doubtful_keys import BenchmarkDoubts, DoubtfulKeys
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.report.cells import (
     p_value,
     percent,
     plain_percent,
 )
-from rolleval.report.tables import Block, Gap, Line, Table, warning_lines
+from rolleval.report.tables import Block, Gap, Line, Table, csv_writer, warning_lines
 from rolleval.scoring.statistics import SIGNIFICANT
 from rolleval.store.checks import KeyCheck
-from rolleval.text import counted
+from rolleval.text import counted, excerpt
 
 _EXAMPLES = 2
+_MOST_DOUBTS = 30
+_PROPOSAL_COLUMNS = (
+    *("dataset", "id", "key", "key_text", "old_key", "old_key_text"),
+    *("question", "agreeing", "with_old_key", "row_id"),
+)
 
 
 def audit_blocks(audit: Audit) -> Iterator[Block]:
@@ -94,4 +102,73 @@ def _replies_blocks(replies: Replies, task_names: Mapping[str, str]) -> Iterator
             f"Of {counted(siding.samples, 'answer')} where both were offered, {siding.with_key:,} chose the key and "
             f"{siding.with_inverse:,} its inverse. The inverse's share: {percent(siding.inverse_share)}, "
             f"p {p_value(siding.p)}.",
+        )
+
+
+def doubts_blocks(found: DoubtfulKeys, output: str | None) -> Iterator[Block]:
+    """Lay out the doubtful keys, and the next step. `output` is the file that the proposals were written to."""
+    for name, benchmark in found.benchmarks.items():
+        yield from _benchmark_doubts_blocks(name, benchmark)
+        yield Gap()
+    yield from warning_lines(found.warnings)
+    doubted = [benchmark for benchmark in found.benchmarks.values() if benchmark.doubts]
+    run_ids = dict.fromkeys(run_id for benchmark in doubted for voter in benchmark.models for run_id in voter.run_ids)
+    if not doubted:
+        return
+    yield Line("Models can agree on a wrong answer too, so read each row before you change its key.")
+    if output:
+        yield Line(f"{output} has the proposed keys. Edit its column key, or delete a line, and then run:")
+        yield Line(shlex.join(["rolleval", "rescore", *run_ids, "--keys", output, "--store", found.store]), "bold")
+    else:
+        yield Line("To correct keys, write the whole list to a file that you can edit: add --output keys.csv")
+
+
+def _benchmark_doubts_blocks(name: str, benchmark: BenchmarkDoubts) -> Iterator[Block]:
+    doubts = benchmark.doubts
+    voters = []
+    for voter in benchmark.models:
+        skill = plain_percent(voter.skill) if voter.skill else "no vote"
+        voters.append([voter.name, len(voter.run_ids), f"{voter.rows:,}", plain_percent(voter.acc), skill])
+    yield Line(f"{name}: {counted(len(doubts), 'doubtful key')}", "bold")
+    yield Table(["model", "runs", "rows answered", "acc, %", "known, not guessed, %"], voters)
+    if not doubts:
+        return
+    rows = [
+        [
+            excerpt(doubt.id, 60),
+            excerpt(doubt.question, 40),
+            _key_with_text(doubt.key, doubt.key_text),
+            _key_with_text(doubt.proposed, doubt.proposed_text),
+            f"{len(doubt.agreeing)} : {len(doubt.with_key)}",
+        ]
+        for doubt in doubts[:_MOST_DOUBTS]
+    ]
+    yield Gap()
+    yield Table(["id", "question", "key", "proposed", "votes"], rows, left=4)
+    cut = f"These are the likeliest {_MOST_DOUBTS}" if len(doubts) > _MOST_DOUBTS else "The likeliest comes first"
+    yield Line(f"{cut}. Votes are for the proposal : for the key. Rows without an id are counted from 0.", "dim")
+
+
+def _key_with_text(key: str, text: str) -> str:
+    return excerpt(text if key == text else f"{key}) {text}", 24)
+
+
+def write_proposals(found: DoubtfulKeys, file: BinaryIO) -> None:
+    """Write a file that `rescore --keys` takes. A row that no key can mend has a blank one."""
+    write = csv_writer(file, _PROPOSAL_COLUMNS)
+    for name, benchmark in found.benchmarks.items():
+        write(
+            [
+                name,
+                doubt.id,
+                "" if doubt.is_repeated_option else doubt.proposed,
+                doubt.proposed_text,
+                doubt.key,
+                doubt.key_text,
+                doubt.question,
+                ", ".join(doubt.agreeing),
+                ", ".join(doubt.with_key),
+                doubt.row_id,
+            ]
+            for doubt in benchmark.doubts
         )

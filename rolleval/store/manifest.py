@@ -142,6 +142,8 @@ class PinnedSubset(Record):
     """For a user's own set with a file for each subject, the field of a row's `meta` that names its subject."""
     own_reader_version: int = _added_later(1)
     """For a user's own set, the version of the reader that made the rows."""
+    listed_prompts: tuple[str, ...] = _added_later(())
+    """For a MERA set, the prompts of a `dataset_meta.json` beside its file."""
 
     @property
     def rows(self) -> int:
@@ -175,6 +177,13 @@ class SelectedBenchmark(Record):
     shots: PinnedSubset | None = None
     rotations: int = 1
     """The largest number of rotations that any of the benchmark's rows is asked under."""
+    instructions: tuple[str, ...] = _added_later(())
+    """With `--all-prompts`, the instructions that each row is asked under, in the order of their numbers."""
+
+    @property
+    def rewordings(self) -> int:
+        """The number of instructions that each row is asked under, its own included."""
+        return len(self.instructions) or 1
 
     @property
     def population(self) -> int:
@@ -209,7 +218,9 @@ class ScoringConfig(Record):
     judge_since: int = 0
     """When a rescoring brought this judge in, in microseconds since 1970. Its cap and its bill start there."""
     keys: dict[str, dict[int, str]] = {}
-    """The late targets of rows that came without one, by benchmark and then by row id."""
+    """The late targets, by benchmark (as `benchmark/subset`, where ids are positions) and then by row id."""
+    corrected_keys: dict[str, int] = _added_later({})
+    """How many of each benchmark's late targets replace one that the row came with."""
     cutoff: date | None = None
 
 
@@ -265,7 +276,7 @@ class Manifest(Record):
 
 
 _IRRELEVANT_TO_A_SCORE = {"run_id", "created_at", "versions", "price", "config", "sends_no_key", "pick_command"}
-_IRRELEVANT_TO_A_ROW = {"origin", "source_revision", "pinned_at", "warnings", "columns"}
+_IRRELEVANT_TO_A_ROW = {"origin", "source_revision", "pinned_at", "warnings", "columns", "listed_prompts"}
 
 
 def run_digest(manifest: Manifest, without: Set[str] = frozenset()) -> str:
