@@ -72,27 +72,31 @@ def compare(
     *runs: str,
     store: Location | None = None,
     metric: ComparedMetric = "acc",
+    subsets: Sequence[str] = (),
     public: Location | None = None,
     flipped: Location | None = None,
     encoding: str | None = None,
 ) -> "Comparison":
     """Compare each run with the first, on the rows that they share.
 
-    `public` is a table of public scores, for RS-I. Every row that has flipped is written to the CSV file `flipped`.
+    `subsets` has globs such as `2026a_*`, and `public` is a table of public scores, for RS-I. Every row that has
+    flipped is written to the CSV file `flipped`.
     """
     from rolleval.analysis import comparison
     from rolleval.analysis.arxivroll_scores import read_public_scores
     from rolleval.report.tables import csv_writer
 
-    if len(runs) < (2 if flipped else 1):
+    if len(runs) < (2 if flipped or subsets else 1):
         raise InputError("give the baseline's run and then the others, as in: rolleval compare RUN latest")
     _check_choice("the metric", metric, ComparedMetric)
-    encoding = validated(SourceOptions, {"encoding": encoding}).encoding
-    scores = read_public_scores(os.fspath(public), encoding) if public else None
+    options = validated(SourceOptions, {"encoding": encoding, "subsets": list(_as_tuple(subsets))})
+    scores = read_public_scores(os.fspath(public), options.encoding) if public else None
     opened = store_at(store)
     with sink(os.fspath(flipped), "--flipped") if flipped else nullcontext() as file:
         write = csv_writer(file, list(comparison.Flip.model_fields)) if file else lambda _: None
-        return comparison.compare(opened, runs, metric, scores, lambda flip: write([dict(flip).values()]))
+        return comparison.compare(
+            opened, runs, metric, scores, lambda flip: write([dict(flip).values()]), options.subsets
+        )
 
 
 @overload

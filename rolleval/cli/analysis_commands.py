@@ -1,6 +1,5 @@
 """The commands `audit` and `compare`, which look into rows and into finished runs."""
 
-import math
 from typing import Annotated
 
 from cyclopts import Parameter, validators
@@ -14,7 +13,6 @@ from rolleval.config import (
 )
 from rolleval.errors import InputError
 from rolleval.report.terminal import say
-from rolleval.results import better_sign
 from rolleval.runs.run import open_run
 
 
@@ -53,7 +51,7 @@ def audit(
         output.print_tables(audit_blocks(audited))
 
 
-@with_flags("encoding")
+@with_flags("subsets", "encoding")
 def compare(
     *references: Annotated[str, Parameter(name="RUN", help="The baseline, then the runs to compare with it.")],
     given: Given,
@@ -65,16 +63,18 @@ def compare(
             validator=validators.Number(gte=0, lt=1),
         ),
     ] = None,
-    public: Annotated[str | None, Parameter(help="For RS-I: a CSV file with model, domain and score.")] = None,
+    public: Annotated[
+        str | None, Parameter(help="Show RS-I and RS-II, from a CSV file of model, domain and score.")
+    ] = None,
     flipped: Annotated[str | None, Parameter(help="Write every row that flipped to this CSV file.")] = None,
     leaderboard: LeaderboardFlag = None,
     format: FormatFlag = "text",
     store: StoreFlag = None,
     json: JsonFlag = False,
 ) -> int:
-    """Compare runs on the rows that they share, and show each one's trend over releases."""
+    """Compare runs on the rows that they share, led by the newest release."""
     from rolleval.analysis.arxivroll_scores import place_among_published
-    from rolleval.analysis.comparison import check_gate
+    from rolleval.analysis.comparison import check_gate, losses_beyond
     from rolleval.report.comparison import comparison_blocks, comparison_figures
     from rolleval.report.rankings import published_blocks, published_figures
 
@@ -93,14 +93,7 @@ def compare(
     else:
         blocks = [*comparison_blocks(compared), *published_blocks(tables)]
         output.print_in_format(format, blocks, published_figures(tables) if tables else comparison_figures(compared))
-    # The margin is for rounding: 3 rows of 100 are not more than 0.03.
-    limit = math.inf if fail_if_worse is None else fail_if_worse + 1e-12
-    sign = better_sign(metric)
-    worse = [(run, name, d) for run in compared.runs for name, d in run.differences.items() if -sign * d.value > limit]
-    for run, name, change in worse:
-        say(
-            output.notices,
-            f"Run {run.run_id} is worse on {name} by {abs(change.value):.4f}, more than {fail_if_worse:g}.",
-            "red",
-        )
+    worse = [] if fail_if_worse is None else list(losses_beyond(compared, fail_if_worse))
+    for loss in worse:
+        say(output.notices, loss, "red")
     return output.INCOMPLETE if worse else output.COMPLETE
