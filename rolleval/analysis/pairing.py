@@ -26,6 +26,7 @@ from rolleval.scoring.statistics import SIGNIFICANT, Cluster, continuous_differe
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, run_digest
 from rolleval.store.run_tables import sample_tables, slots_of
+from rolleval.store.runs import command_for
 
 Numbers = NDArray[np.int64]
 
@@ -244,8 +245,17 @@ def check_targets(name: str, pairs: Pairs, baseline: Run, candidate: Run) -> Non
         raise NotComparableError(
             baseline.id,
             candidate.id,
-            f"they were given different keys for {name} row {pairs.baseline.rows['row_id'][index].as_py()}",
+            f"they have different keys for {name} row {pairs.baseline.rows['row_id'][index].as_py()}. "
+            + _how_to_share_keys(baseline, candidate),
         )
+
+
+def _how_to_share_keys(first: Run, second: Run) -> str:
+    fewer, more = sorted((first, second), key=lambda run: sum(map(len, run.scoring_config.keys.values())))
+    command = command_for("rescore", fewer.id, fewer.store.uri)
+    if fewer.store.uri != more.store.uri:
+        return f"Give both the file of keys that run {more.id} has got: {command} --keys FILE"
+    return f"Give both the keys of run {more.id}, which asks their models nothing: {command} --keys {more.id}"
 
 
 def scores_of(run: Run, metric: str, left_out: Container[str] = ()) -> dict[str, Scores]:
