@@ -400,6 +400,8 @@ class PromptOptions(Options):
     """Solved examples before each row: from the set's shots, dev or train split, or else its last rows, unscored."""
     rotate: bool = Field(default=False, title="Rotate the options")
     """Ask each single-answer row under every rotation of its options, to cancel a bias toward some letters."""
+    all_prompts: bool = Field(default=False, title="All of MERA's prompts")
+    """Ask each row of rubin and newreasoning under all five prompts, to see how much the wording matters."""
     repeats: Count = Field(default=1, ge=1, le=1000, title="Repeats")
     """Answers to sample for each row."""
 

@@ -12,6 +12,8 @@ KeyT = TypeVar("KeyT")
 STATUSES = ("answered", "unparsed", "truncated", "rejected", "failed")
 SUBJECT = "subject"
 """The dimension whose groups are the subsets of a user's own set."""
+INSTRUCTION = "instruction"
+"""The dimension whose groups are MERA's prompts. Under `--all-prompts`, each of them has every row."""
 
 Method = Literal["generate", "letters", "text"]
 """How a model's choice is found: from a reply that it writes, or from the likelihood of the letters or of the texts."""
@@ -112,7 +114,7 @@ class GroupResult(Record):
 
     rows: int
     samples: int
-    """There are more samples than rows under `--rotate` and `--repeats`."""
+    """There are more samples than rows under `--rotate`, `--all-prompts` and `--repeats`."""
     answered: int
     unparsed: int
     truncated: int
@@ -126,6 +128,8 @@ class GroupResult(Record):
     """The `acc` of one letter picked at random."""
     ceiling: float | None = None
     """The `acc` that a perfect solver can expect against these rows' targets."""
+    well_formed: float | None = None
+    """The share of replies that `exact_match` would accept if the letters read from them were the target."""
 
 
 def accs_of(groups: Mapping[KeyT, GroupResult]) -> dict[KeyT, Metric]:
@@ -196,6 +200,27 @@ class Partial(Record):
     acc: Metric | None
 
 
+class PromptGap(Metric):
+    """The `acc` under one prompt less that under another, on the same rows. Prompts are numbered from 1."""
+
+    better: int
+    worse: int
+    p: float
+    """The p-value of McNemar's test."""
+    p_holm: float
+    """`p` after Holm's correction among all pairs of prompts."""
+
+
+class AllPrompts(Record):
+    """What `--all-prompts` has found. Each prompt's scores are among the groups, under `instruction`."""
+
+    instructions: list[str]
+    same_answer: Metric
+    """The share of rows from whose replies the same letters were read under every prompt."""
+    gaps: list[PromptGap]
+    """One for each pair of prompts, the widest first. There are none without targets."""
+
+
 class BenchmarkResult(GroupResult):
     title: str
     unasked: int = 0
@@ -212,6 +237,7 @@ class BenchmarkResult(GroupResult):
     """The share of answers that would have to move for each letter to be chosen as often as it is the target."""
     verdicts: Verdicts | None = None
     calibration: Calibration | None = None
+    all_prompts: AllPrompts | None = None
     groups: dict[str, dict[str, GroupResult]]
     """The groups are listed by dimension, such as `task`, and then by value, such as `c`."""
 
@@ -224,7 +250,7 @@ class BenchmarkResult(GroupResult):
         """Return what an incomplete run has: the counts and `partial`, and no figure that stands for all the rows."""
         groups = {
             dimension: {
-                value: group.model_copy(update={"metrics": dict.fromkeys(group.metrics)})
+                value: group.model_copy(update={"metrics": dict.fromkeys(group.metrics), "well_formed": None})
                 for value, group in of_dimension.items()
             }
             for dimension, of_dimension in self.groups.items()
@@ -238,6 +264,8 @@ class BenchmarkResult(GroupResult):
                 "letters": {},
                 "position_bias": None,
                 "calibration": None,
+                "well_formed": None,
+                "all_prompts": None,
             }
         )
 
@@ -314,6 +342,7 @@ class Prompting(Record):
     shots: int = 0
     seed: int = 0
     rotate: bool = False
+    all_prompts: bool = False
     repeats: int = 1
 
 

@@ -23,9 +23,9 @@ MOST_ROWS = 1000
 
 Sample = dict[str, Any]
 SHOWN = (
-    *("benchmark", "subset", "place", "repeat", "rotation", "row_id", "row_hash", "status", "acc", "exact_match"),
-    *("answer", "target", "prompt", "reasoning", "reply", "error", "judge_status", "judge_score", "judge_reply"),
-    *("option_logprobs", "option_probabilities", "groups"),
+    *("benchmark", "subset", "place", "repeat", "rotation", "rewording", "row_id", "row_hash", "status", "acc"),
+    *("exact_match", "answer", "target", "prompt", "reasoning", "reply", "error", "judge_status", "judge_score"),
+    *("judge_reply", "option_logprobs", "option_probabilities", "groups"),
 )
 
 
@@ -36,11 +36,12 @@ class SampleId(NamedTuple):
     subset: str
     repeat: int
     rotation: int
+    rewording: int
     place: int
     """The row's position in its subset. The field is named after the samples' column."""
 
 
-_Shard = tuple[str, str, int, int]
+_Shard = tuple[str, str, int, int, int]
 _Strata = dict[tuple[Any, ...], list[tuple[int, SampleId]]]
 """The samples drawn so far from each kind, each with its rank."""
 
@@ -83,7 +84,7 @@ class Excerpts:
         run = self._runs[number]
         positions: dict[_Shard, list[int]] = defaultdict(list)
         for sample_id in ids:
-            positions[sample_id[:4]].append(sample_id.place)
+            positions[sample_id[:-1]].append(sample_id.place)
         for shard, wanted in positions.items():
             for path, first, last in self._files[number].get(shard, ()):
                 if any(first <= position <= last for position in wanted):
@@ -95,12 +96,12 @@ class Excerpts:
     def _draw_from_run(self, number: int, run: Run, strata: _Strata) -> None:
         """Add a run's samples to `strata`, by subset, status and score, and note the files that hold them."""
         for path, table in sample_files(run.store, run.result, [*SampleId._fields, "status", "acc", "groups"]):
-            shard: _Shard = tuple(table[name][0].as_py() for name in SampleId._fields[:4])
+            shard: _Shard = tuple(table[name][0].as_py() for name in SampleId._fields[:-1])
             positions = table["place"].to_numpy()
             self._files[number][shard].append((path, int(positions.min()), int(positions.max())))
             statuses = table["status"].combine_chunks().dictionary_encode()
             kinds = 3 * statuses.indices.to_numpy() + table["acc"].fill_null(2).to_numpy().astype(int)
-            ranks = _ranks(slots_of(shard[1], table["place"]), shard[2] + shard[3])
+            ranks = _ranks(slots_of(shard[1], table["place"]), sum(shard[2:]))
             for kind in np.unique(kinds).tolist():
                 stratum = (number, *shard[:2], statuses.dictionary[kind // 3].as_py(), kind % 3)
                 _draw(strata, stratum, shard, positions[kinds == kind], ranks[kinds == kind])
@@ -125,7 +126,7 @@ def _add_differing(table: Standings, strata: _Strata) -> None:
             rows = change.pairs.baseline.rows.take(change.pairs.before[sign * change.pairs.gains > 0])
             for subset in rows["subset"].unique().to_pylist():
                 positions = rows.filter(pc.equal(rows["subset"], subset))["place"]
-                shard = (table.benchmark, subset, 0, 0)
+                shard = (table.benchmark, subset, 0, 0, 0)
                 _draw(
                     strata,
                     (change.number, *shard[:2], sign),

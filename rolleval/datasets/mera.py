@@ -4,16 +4,17 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 
 from rolleval.datasets.benchmark import Benchmark, BrokenRowError, Layout, RawRow, Row
 from rolleval.datasets.fields import WHOLE_NUMBER, fold, nested, quoted, required_text, scalar_text
-from rolleval.store.manifest import canonical_json, digest_of
-from rolleval.text import excerpt
+from rolleval.store.manifest import canonical_json
 
 ALPHABET = "АБВГДЕЁЖЗ"
+PUBLISHED_PROMPTS = 5
+HARNESS_MAX_TOKENS = 8192
+"""MERA's harness allows a reply this many tokens. It asks at temperature 0, and without shots."""
 
 _OPTION_FIELDS = {letter: f"option_{suffix}" for letter, suffix in zip(ALPHABET, "abcdefghi", strict=True)}
 _PLACEHOLDER = re.compile(r"\{([a-z][a-z0-9_]+)\}")
@@ -53,7 +54,8 @@ class Mera(Benchmark):
             raise BrokenRowError(f"meta.id must be a whole number, not {quoted(row_id)}")
         if "outputs" not in raw:
             raise BrokenRowError('the field outputs is missing (a withheld key is "")')
-        instruction = _instruction(required_text(raw, "instruction"), inputs, prompts)
+        instruction = instruction_text(required_text(raw, "instruction"), prompts)
+        check_instruction(instruction, inputs)
         meta = {name: value for name, value in meta.items() if value}
         return Row(int(row_id), instruction, inputs, letters, self._target(raw["outputs"]), meta)
 
@@ -66,7 +68,7 @@ class Mera(Benchmark):
         return _PLACEHOLDER.sub(lambda match: row.inputs[match[1]], row.instruction or "")
 
     def groups(self, subset: str, row: Row) -> dict[str, str]:
-        return {**row.meta, "instruction": _label_of(row.instruction or "")}
+        return dict(row.meta)
 
     def option_field(self, letter: str) -> str:
         return _OPTION_FIELDS[letter]
@@ -136,12 +138,6 @@ NEW_REASONING = Mera(
 )
 
 
-@lru_cache(maxsize=64)
-def _label_of(instruction: str) -> str:
-    """Label an instruction by its first words, after a digest that tells apart those that begin alike."""
-    return f"{digest_of(instruction, 4)} {excerpt(instruction, 23)}"
-
-
 def _squeezed(name: str) -> str:
     return fold(name).replace("_", "")
 
@@ -158,15 +154,13 @@ def instruction_text(text: str, prompts: Sequence[str]) -> str:
     return prompts[int(text)]
 
 
-def _instruction(text: str, inputs: dict[str, str], prompts: Sequence[str]) -> str:
-    text = instruction_text(text, prompts)
+def check_instruction(text: str, inputs: dict[str, str]) -> None:
     placeholders = _PLACEHOLDER.findall(text)
     unknown = [name for name in placeholders if name not in inputs]
     if unknown:
         raise BrokenRowError(f"the instruction has the placeholder {quoted(unknown[0])}, which inputs lacks")
     if "question" not in placeholders:
         raise BrokenRowError("the instruction has no {question} placeholder")
-    return text
 
 
 def _group_value(value: Any) -> str:

@@ -21,6 +21,7 @@ from rolleval.config import SourceOptions
 from rolleval.datasets.benchmark import SHOTS_SPLIT, Benchmark, BrokenRowError, RawRow, Row, options_of
 from rolleval.datasets.fields import HALF_A_PAIR, MAX_ROW_CHARS, folded
 from rolleval.datasets.file_formats import LocalFile, RowReader, open_rows
+from rolleval.datasets.mera import Mera
 from rolleval.datasets.own.benchmark import OwnSet
 from rolleval.datasets.own.keys import WAYS, has_misplaced_label
 from rolleval.datasets.own.options import SEPARATORS
@@ -91,6 +92,9 @@ def pin(
     """
     of_own_set = [OWN_READER_VERSION, options.columns, snapshot.has_subject_files] * isinstance(benchmark, OwnSet)
     source = [benchmark.version, split, subset, snapshot.origin, snapshot.revision]
+    if isinstance(benchmark, Mera):
+        # A pin without this mark lacks the listed prompts, so its source is read again.
+        source.append("with listed prompts")
     source_digest = digest_of([_READER_VERSION, options.encoding, *source, *of_own_set], 32)
     known = datasets.read_pin(store, benchmark.name, source_digest)
     if known:
@@ -122,6 +126,7 @@ def pin(
         is_home_built=converted.is_home_built,
         columns=converted.columns,
         subject_group=converted.subject_group,
+        listed_prompts=converted.listed_prompts,
     )
     if isinstance(benchmark, OwnSet):
         pinned = pinned.model_copy(update={"own_reader_version": OWN_READER_VERSION})
@@ -147,6 +152,7 @@ class _Converted(NamedTuple):
     is_home_built: bool
     columns: dict[str, str]
     subject_group: str | None
+    listed_prompts: tuple[str, ...]
 
 
 def _convert(
@@ -173,6 +179,7 @@ def _convert(
         is_home_built=bool(reader.is_home_built),
         columns=reader.columns,
         subject_group=reader.subject_group,
+        listed_prompts=tuple(reader.prompts) if isinstance(benchmark, Mera) else (),
     )
 
 
@@ -257,7 +264,7 @@ class SubsetReader:
         self._benchmark = benchmark
         self._subset = subset
         self._files = [file for file in files if not file.label.lower().endswith(PROMPTS_FILE)]
-        self._prompts = [prompt for file in files if file not in self._files for prompt in _read_prompts(file)]
+        self.prompts = [prompt for file in files if file not in self._files for prompt in _read_prompts(file)]
         self._reading: OwnReading | _KnownReading = _KnownReading(benchmark, subset, options.encoding)
         if isinstance(benchmark, OwnSet):
             self._reading = OwnReading(
@@ -288,7 +295,7 @@ class SubsetReader:
         for file in self._files:
             with self._reading.open(file) as raw_rows:
                 for row in (
-                    row for raw in raw_rows for row in self._reading.rows(file, raw, self._position, self._prompts)
+                    row for raw in raw_rows for row in self._reading.rows(file, raw, self._position, self.prompts)
                 ):
                     record = to_stored_row(row)
                     self._check(record)

@@ -20,6 +20,7 @@ from rolleval.datasets.benchmark import Benchmark, has_shots, rotations_of, spli
 from rolleval.datasets.catalog import HOME_BUILT, benchmark_named, dataset_names
 from rolleval.datasets.folders import usual_settle_seconds
 from rolleval.datasets.hub_faults import HUB_TITLES, NotOnHubError
+from rolleval.datasets.instructions import instructions_to_ask, sends_instructions
 from rolleval.datasets.own.benchmark import OwnSet
 from rolleval.datasets.pinning import FILE_ROWS, Offer, PinnedBenchmark, checked_pin, pin, pinned_rows
 from rolleval.datasets.selected_rows import selected_subset
@@ -335,6 +336,13 @@ def _copy_rows(store: Store, source: str, subset: PinnedSubset) -> None:
 
 
 def check_before_pinning(config: RunConfig, protocol: Protocol) -> None:
+    if config.all_prompts and not any(
+        sends_instructions(b, protocol, config.method) for b in chosen_benchmarks(config)
+    ):
+        raise InputError(
+            f"{option_name('all_prompts')} varies MERA's prompts, and this run sends none. They are sent for rubin and "
+            "newreasoning, except under the method text or a protocol's own prompt_template."
+        )
     if config.constrain and any(rules.answer_pattern for rules in protocol.tasks.values()):
         raise InputError(f"--constrain would give replies that the answer patterns of {protocol.name} do not read")
     if not protocol.tasks:
@@ -356,7 +364,7 @@ def select(
                 rows = pinned_rows(store, of_benchmark.benchmark.name, subset)
                 questions.update(count_questions(of_benchmark.benchmark, rows))
     benchmarks = [
-        _selected(store, config, of_benchmark, published, questions)
+        _selected(store, config, protocol, of_benchmark, published, questions)
         for of_benchmark, published in zip(pinned, shots, strict=True)
     ]
     _check_templates(store, config, protocol, benchmarks)
@@ -371,9 +379,15 @@ def select(
 
 
 def _selected(
-    store: Store, config: RunConfig, pinned: PinnedBenchmark, shots: PinnedSubset | None, questions: Counter[int]
+    store: Store,
+    config: RunConfig,
+    protocol: Protocol,
+    pinned: PinnedBenchmark,
+    shots: PinnedSubset | None,
+    questions: Counter[int],
 ) -> SelectedBenchmark:
     benchmark = pinned.benchmark
+    is_reworded = config.all_prompts and sends_instructions(benchmark, protocol, config.method)
     spared = 0 if shots else config.shots
     return SelectedBenchmark(
         name=benchmark.name,
@@ -385,6 +399,7 @@ def _selected(
         ],
         shots=shots,
         rotations=_most_rotations(store, pinned) if config.rotate else 1,
+        instructions=instructions_to_ask(store, benchmark, pinned.subsets[0]) if is_reworded else (),
     )
 
 

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping
 from rolleval.advice import for_the_reader, next_step, option_name
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.models.prices import is_stated
-from rolleval.report.cells import METRIC_TITLES, interval_cells, percent, plain_percent, points, with_interval
+from rolleval.report.cells import METRIC_TITLES, interval_cells, p_value, percent, plain_percent, points, with_interval
 from rolleval.report.states import process_table, state_line
 from rolleval.report.tables import Block, Cell, Gap, Heading, Line, Table, warning_lines
 from rolleval.results import (
     CONTINUOUS_METRICS,
+    INSTRUCTION,
     STATUSES,
     SUBJECT,
+    AllPrompts,
     BenchmarkResult,
     GroupResult,
     JudgeResult,
@@ -22,6 +24,7 @@ from rolleval.results import (
     Usage,
     Verdicts,
 )
+from rolleval.scoring.statistics import SIGNIFICANT
 from rolleval.store.runs import command_for
 from rolleval.text import counted, dollars, duration, excerpt, shortened
 
@@ -234,9 +237,13 @@ def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_pub
     yield Line(headline, "bold cyan")
     if continuous:
         yield Line("   ".join(continuous))
-    if result.scored:
-        bias = f"   position bias {plain_percent(result.position_bias)}" if run.prompting.rotate else ""
-        yield Line(f"chance {plain_percent(result.chance)}   ceiling {plain_percent(result.ceiling)}{bias}")
+    beside = {"chance": result.chance, "ceiling": result.ceiling} if result.scored else {}
+    if result.scored and run.prompting.rotate:
+        beside["position bias"] = result.position_bias
+    if result.well_formed is not None:
+        beside["well_formed"] = result.well_formed
+    if beside:
+        yield Line("   ".join(f"{title} {plain_percent(share)}" for title, share in beside.items()))
     yield Line(_statuses(result))
     if result.verdicts and run.judge and result.scored:
         yield from _verdicts_blocks(result, result.verdicts, run.judge)
@@ -249,6 +256,8 @@ def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_pub
         yield Line(
             f"They are a random sample of {sample.population:,} ({'a pick' if sample.is_of_a_pick else settings})."
         )
+    if result.all_prompts:
+        yield from _prompts_blocks(result, result.all_prompts)
     if not result.scored or not result.groups:
         return
     yield Gap()
@@ -265,6 +274,35 @@ def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_pub
             yield from _dates_blocks(result)
     else:
         yield from _groups_blocks(result, to_publish)
+
+
+def _prompts_blocks(result: BenchmarkResult, found: AllPrompts) -> Iterator[Block]:
+    metrics = [name for name, value in result.metrics.items() if value]
+    rows: list[list[Cell]] = []
+    for label, group in result.groups[INSTRUCTION].items():
+        scores = (with_interval(group.metrics[name], name) for name in metrics)
+        rows.append([label, f"{group.answered:,}", *scores, plain_percent(group.well_formed)])
+    yield Gap()
+    yield Table(["prompt", "answered", *metrics, "well_formed"], rows)
+    yield from map(Line, prompt_findings(found))
+
+
+def prompt_findings(found: AllPrompts) -> Iterator[str]:
+    """Say how much the answers and the score depend on the prompt."""
+    prompts = len(found.instructions)
+    yield f"The answer is the same under all {prompts} prompts in {percent(found.same_answer)}% of the rows."
+    if not found.gaps:
+        return
+    widest = found.gaps[0]
+    if not widest.value:
+        yield "All prompts have the same acc."
+        return
+    yield (
+        f"Best less worst acc, prompt {widest.better} less prompt {widest.worse}: {points(widest)} points, "
+        f"p {p_value(widest.p_holm)} by a paired test, corrected for {counted(len(found.gaps), 'pair')}."
+    )
+    clear = [f"{gap.better} beats {gap.worse}" for gap in found.gaps if gap.p_holm < SIGNIFICANT]
+    yield f"Beyond chance, prompt {', '.join(clear)}." if clear else "No prompt beats another beyond chance."
 
 
 def _statuses(result: BenchmarkResult) -> str:
@@ -297,6 +335,7 @@ def _prompting(prompting: Prompting) -> str:
         "a system prompt": prompting.system_prompt,
         f"{counted(prompting.shots, 'shot')} (seed {prompting.seed})": prompting.shots,
         "every rotation of the options": prompting.rotate,
+        "each of MERA's prompts": prompting.all_prompts,
         f"{prompting.repeats} repeats": prompting.repeats > 1,
     }
     return ", ".join(way for way, is_used in ways.items() if is_used)
@@ -349,6 +388,8 @@ def _groups_blocks(result: BenchmarkResult, to_publish: bool) -> Iterator[Block]
     rows = []
     left_out = []
     for dimension, groups in result.groups.items():
+        if dimension == INSTRUCTION and result.all_prompts:
+            continue
         title = excerpt(dimension, name_chars)
         if len(groups) > most_groups:
             left_out.append(f"{title} ({len(groups)} values)")
@@ -356,7 +397,8 @@ def _groups_blocks(result: BenchmarkResult, to_publish: bool) -> Iterator[Block]
         for index, (name, group) in enumerate(zip(shortened(list(groups), name_chars), groups.values(), strict=True)):
             figures = (with_interval(value, metric) for metric, value in group.metrics.items())
             rows.append(["" if index else title, name, f"{group.rows:,}", *figures])
-    yield Table(["group", "", "rows", *result.metrics], rows, left=2)
+    if rows:
+        yield Table(["group", "", "rows", *result.metrics], rows, left=2)
     if left_out:
         json_output = for_the_reader("--json", "`rolleval show RUN --json`")
         yield Line(f"{json_output} also has the results by {', '.join(left_out)}.", "dim")

@@ -12,18 +12,21 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
-from rolleval.advice import how_to_finish
+from rolleval.advice import how_to_finish, option_name, option_with
 from rolleval.datasets.catalog import benchmark_named
+from rolleval.datasets.mera import HARNESS_MAX_TOKENS
 from rolleval.errors import InputError
 from rolleval.results import RunResult
+from rolleval.scoring.score_warnings import LOW_WELL_FORMED
 from rolleval.scoring.thinking import reply_proper
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest
 from rolleval.store.run_tables import sample_tables
+from rolleval.store.runs import command_for
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = ("benchmark", "repeat", "rotation", "reply", "row_id", "status")
+_COLUMNS = ("benchmark", "repeat", "rotation", "rewording", "reply", "row_id", "status")
 
 
 def write_submission(
@@ -40,12 +43,57 @@ def write_submission(
                 archive.write(document, str(inside / f"{task}.json"))
         content.seek(0)
         shutil.copyfileobj(content, sink)
+    departures = list(_departures(manifest, result, tasks))
+    if departures:
+        log.warning(
+            "The run departs from MERA's settings by %s. MERA asks its own prompts, 0-shot, at temperature 0 and with "
+            "up to %s tokens, so this score may not compare with those on its leaderboard.",
+            ", ".join(departures),
+            f"{HARNESS_MAX_TOKENS:,}",
+        )
+    for name in tasks:
+        well_formed = result.benchmarks[name].well_formed
+        if well_formed is not None and well_formed < LOW_WELL_FORMED:
+            shown = command_for("show", result.run_id, result.store)
+            log.warning(
+                "Only %.1f%% of the replies to %s are well formed. `%s` says why.", 100 * well_formed, name, shown
+            )
     if not add_to:
         log.warning(
             "The zip holds only %s. MERA scores it, with 0 for every other task, but does not let it be published. "
             "--add-to FILE adds it to a submission that you have.",
             " and ".join(f"{task}.json" for task in tasks.values()),
         )
+
+
+def _departures(manifest: Manifest, result: RunResult, benchmarks: Collection[str]) -> Iterator[str]:
+    """Name what makes the submitted replies other than those that MERA's harness would have got.
+
+    Further prompts, rotations and repeats are not among them, since their replies are not submitted.
+    """
+    settings = manifest.settings
+    prompting = manifest.prompting
+    if prompting.shots:
+        yield option_with("shots", str(prompting.shots))
+    if result.has_default_temperature:
+        yield "the endpoint's own temperature"
+    elif settings.temperature:
+        yield option_with("temperature", f"{settings.temperature:g}")
+    if settings.max_tokens != HARNESS_MAX_TOKENS:
+        yield option_with("max_tokens", str(settings.max_tokens))
+    if settings.thinking:
+        yield option_with("thinking", settings.thinking)
+    is_used = {
+        "system_prompt": prompting.system_prompt,
+        "extra_body": manifest.config["extra_body"],
+        "constrain": settings.constrain,
+        "completions": manifest.kind == "completion",
+    }
+    yield from (option_name(option) for option, value in is_used.items() if value)
+    if any(manifest.protocol.rules_for(name).template for name in benchmarks):
+        yield f"the prompt of the protocol {manifest.protocol.name}"
+    if result.retry:
+        yield "asking some rows again"
 
 
 def _copy_other_files(path: Path, archive: zipfile.ZipFile, tasks: Collection[str]) -> PurePosixPath:
@@ -71,7 +119,7 @@ def _copy_other_files(path: Path, archive: zipfile.ZipFile, tasks: Collection[st
 
 def _entries(store: Store, result: RunResult, benchmark: str) -> Iterator[dict[str, Any]]:
     for table in sample_tables(store, result, _COLUMNS):
-        if [table[name][0].as_py() for name in _COLUMNS[:3]] == [benchmark, 0, 0]:
+        if [table[name][0].as_py() for name in _COLUMNS[:4]] == [benchmark, 0, 0, 0]:
             for sample in table.to_pylist():
                 reply = "" if sample["status"] == "rejected" else sample["reply"] or ""
                 reply = reply_proper(reply, is_truncated=sample["status"] == "truncated")

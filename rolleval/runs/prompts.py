@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rolleval.datasets.benchmark import Benchmark, Row, prompt_bytes, rotated, rotations_of
 from rolleval.datasets.catalog import benchmark_named
+from rolleval.datasets.instructions import instructions_of, reworded, sends_instructions
 from rolleval.datasets.own.benchmark import OwnSet
 from rolleval.datasets.pinning import WHOLE_FILE, load_rows, pinned_rows
 from rolleval.datasets.seeded import shuffled
@@ -32,7 +33,7 @@ _ShotsOfRow = Callable[[Row, str], Sequence[Row]]
 
 @dataclass(frozen=True)
 class Shard:
-    """A run's rows in one pinned file, under one repeat and rotation. It is the unit that is held in memory."""
+    """A run's rows in one pinned file, under one rewording, repeat and rotation. It is held in memory whole."""
 
     number: int
     """The shard's position in the run, which is also the order of the samples."""
@@ -48,16 +49,24 @@ class Shard:
     """The positions of the shard's rows in the pinned file."""
     repeat: int = 0
     rotation: int = 0
+    rewording: int = 0
+    """Under `--all-prompts`, each row gets the instruction that comes this many after its own."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the rows are asked as in a run that asks each only once."""
+        return not (self.repeat or self.rotation or self.rewording)
 
     @property
     def file(self) -> tuple[str, str]:
-        """What the shard has in common with the other rotations and repeats of its rows."""
+        """What the shard has in common with the other rewordings, repeats and rotations of its rows."""
         return self.benchmark, self.path
 
     @property
     def title(self) -> str:
         name = self.benchmark if self.benchmark.endswith(self.subset) else f"{self.benchmark} {self.subset}"
-        variant = f" repeat {self.repeat}" * bool(self.repeat) + f" rotation {self.rotation}" * bool(self.rotation)
+        steps = {"rewording": self.rewording, "repeat": self.repeat, "rotation": self.rotation}
+        variant = "".join(f" {kind} {step}" for kind, step in steps.items() if step)
         return f"{name} rows {self.position(0)}-{self.position(-1)}{variant}"
 
     def position(self, index: int) -> int:
@@ -74,6 +83,7 @@ class Prompts:
         self.model = model or run.model
         self._on_damage = on_damage
         self._shots: dict[tuple[str, str], _ShotsOfRow] = {}
+        self._instructions: dict[str, Sequence[str]] = {}
 
     def partition(self, shard: Shard) -> Partition:
         """Return where the answers to a shard's prompts are stored."""
@@ -98,6 +108,21 @@ class Prompts:
         """Load a shard's rows with their hashes, as the run's protocol offers them."""
         benchmark = benchmark_named(shard.benchmark)
         return rows_under(self.run.manifest.protocol, self.run.store, benchmark, shard.subset, shard.path, shard.rows)
+
+    def instructions(self, shard: Shard) -> Sequence[str]:
+        """List the instructions of a shard's benchmark in the order of their numbers, if the run sends them."""
+        manifest = self.run.manifest
+        benchmark = benchmark_named(shard.benchmark)
+        if not sends_instructions(benchmark, manifest.protocol, manifest.settings.method):
+            return ()
+        if shard.benchmark not in self._instructions:
+            selected = self.selected(shard)
+            found = selected.instructions or instructions_of(self.run.store, benchmark, selected.subsets[0])
+            self._instructions[shard.benchmark] = found
+        return self._instructions[shard.benchmark]
+
+    def selected(self, shard: Shard) -> SelectedBenchmark:
+        return next(one for one in self.run.manifest.benchmarks if one.name == shard.benchmark)
 
     def each(self, shard: Shard) -> Iterable[Prompt]:
         """Go through a shard's prompts, for a caller that need not hold them all."""
@@ -127,6 +152,7 @@ class Prompts:
             row = pinned._replace(target=pinned.target or late_targets.get(pinned.row_id)) if late_targets else pinned
             shots = shots_of_row(row, row_hash)
             row = rotated(benchmark, row, shard.rotation) if shard.rotation else row
+            row = reworded(row, self.instructions(shard), shard.rewording) if shard.rewording else row
             messages = wording.messages(row, shots)
             key = keys.of(messages, shard.repeat)
             choices = wording.valid_replies(row) if is_constrained else ()
@@ -143,7 +169,7 @@ class Prompts:
         seed = self.run.manifest.prompting.seed
         if not count:
             return lambda row, row_hash: ()
-        selected = next(one for one in self.run.manifest.benchmarks if one.name == shard.benchmark)
+        selected = self.selected(shard)
         subset = next(one for one in selected.subsets if one.name == shard.subset)
         if selected.shots:
             pool = pinned_rows(self.run.store, selected.name, selected.shots)
@@ -189,6 +215,8 @@ def shards_of(manifest: Manifest, sample_sizes: Mapping[str, int] = {}) -> list[
     run_row = 0
     for benchmark in manifest.benchmarks:
         drawn = _sample(manifest, benchmark, sample_sizes.get(benchmark.name, benchmark.sampled))
+        counts = (benchmark.rewordings, manifest.prompting.repeats, benchmark.rotations)
+        variants = list(product(*map(range, counts)))
         for subset in benchmark.subsets:
             positions = selected_positions(subset)
             if drawn:
@@ -199,8 +227,10 @@ def shards_of(manifest: Manifest, sample_sizes: Mapping[str, int] = {}) -> list[
                 if rows:
                     path = rows_path(benchmark.name, subset.revision, subset.name, file_number)
                     where = (benchmark.name, benchmark.family, subset.name, path, first_row, run_row, rows)
-                    variants = product(range(manifest.prompting.repeats), range(benchmark.rotations))
-                    shards += [Shard(next(numbers), *where, *variant) for variant in variants]
+                    shards += [
+                        Shard(next(numbers), *where, repeat, rotation, rewording)
+                        for rewording, repeat, rotation in variants
+                    ]
                     run_row += len(rows)
                 first_row += file_rows
     return shards

@@ -4,16 +4,20 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import combinations
 from math import fsum
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from rolleval.datasets.arxivroll import release_dates
 from rolleval.datasets.benchmark import DATE, PAPER, TEXT_ID, Benchmark, Odds
+from rolleval.datasets.instructions import labels_of
 from rolleval.results import (
     CONTINUOUS_METRICS,
+    INSTRUCTION,
     STATUSES,
     SUBJECT,
+    AllPrompts,
     BenchmarkResult,
     Calibration,
     CalibrationBin,
@@ -23,12 +27,24 @@ from rolleval.results import (
     Method,
     Metric,
     Partial,
+    PromptGap,
     Sample,
     Verdicts,
     bounded_interval,
 )
 from rolleval.scoring.scorers import SampleScore, share_metrics
-from rolleval.scoring.statistics import Rows, continuous_mean, gap_between, mean_of_rows, mean_of_subsets, share
+from rolleval.scoring.statistics import (
+    Cluster,
+    Rows,
+    continuous_mean,
+    difference,
+    gap_between,
+    holm,
+    mcnemar,
+    mean_of_rows,
+    mean_of_subsets,
+    share,
+)
 from rolleval.store.manifest import Aggregation
 
 MISSING_GROUP = "(missing)"
@@ -47,6 +63,8 @@ class RowScore(NamedTuple):
     """The number of samples that have each of `STATUSES`."""
     values: tuple[tuple[str, float], ...]
     """Each metric's mean over the samples that have it."""
+    well_formed: int = 0
+    """The number of samples whose reply is well formed."""
 
 
 class Cell(NamedTuple):
@@ -62,6 +80,16 @@ class Cell(NamedTuple):
     """The name, the mean and the variance of each continuous metric. These alone may differ among a cell's rows."""
 
 
+class RewordedRow(NamedTuple):
+    """How a row has fared under `--all-prompts`."""
+
+    same_answer: float
+    """Whether the answer is the same under every prompt, as a mean over the row's rotations and repeats."""
+    accs: tuple[float, ...]
+    """The `acc` under each prompt, in the order of their numbers. A row without a target has none."""
+    cluster: str | None
+
+
 @dataclass
 class Tally:
     """The counts for one benchmark's rows. Its size grows with the groups and the repeated rows, not with all rows."""
@@ -75,6 +103,9 @@ class Tally:
     unasked: int = 0
     confidences: Counter[tuple[int, bool]] = field(default_factory=Counter)
     """The number of samples by the probability of the model's choice, in thousandths, and by whether it was right."""
+    prompt_cells: Counter[Cell] = field(default_factory=Counter)
+    """Under `--all-prompts`, each row counts here once for each prompt, with its samples under that one alone."""
+    reworded_rows: Counter[RewordedRow] = field(default_factory=Counter)
 
 
 _Cells = list[tuple[Cell, int]]
@@ -87,6 +118,8 @@ class Wanted:
     method: Method = "generate"
     sample: Sample | None = None
     is_rotated: bool = False
+    instructions: Sequence[str] = ()
+    """The instructions that every row is asked under, with `--all-prompts`."""
     is_judged: bool = False
     aggregation: Aggregation = "rows"
     cutoff: date | None = None
@@ -95,10 +128,12 @@ class Wanted:
 def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) -> BenchmarkResult:
     """Add tallies up into a benchmark's result: its counts and metrics, overall and for each value of each group."""
     cells = [cell for tally in tallies for cell in tally.cells.items()]
+    prompt_cells = [cell for tally in tallies for cell in tally.prompt_cells.items()]
     verdicts = _verdicts(tallies) if wanted.is_judged else None
     if verdicts and not verdicts.judged and verdicts.judge_failed + verdicts.missing:
         # Without any verdict, `judge_score` would consist only of the zeros of the rows that have no reply.
         cells = [(_without(cell, "judge_score"), count) for cell, count in cells]
+        prompt_cells = [(_without(cell, "judge_score"), count) for cell, count in prompt_cells]
     sampled_share = sum(count for _, count in cells) / wanted.sample.population if wanted.sample else 0.0
     hidden = (TEXT_ID, PAPER, DATE) if benchmark.is_home_built else (TEXT_ID,)
     cutoff = wanted.cutoff if benchmark.tasks else None
@@ -117,6 +152,8 @@ def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) ->
                 value: GroupResult(**_figures(benchmark, members[value], wanted, by_subset, sampled_share))
                 for value in sorted(members)
             }
+    if prompt_cells:
+        groups[INSTRUCTION] = _by_prompt(benchmark, prompt_cells, wanted, bool(by_subject), sampled_share)
     letters = letter_results(sum((tally.choices for tally in tallies), Counter()))
     return BenchmarkResult(
         title=benchmark.title,
@@ -130,13 +167,17 @@ def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) ->
         position_bias=position_bias(letters),
         verdicts=verdicts,
         calibration=_calibration(sum((tally.confidences for tally in tallies), Counter()), cells),
+        all_prompts=_all_prompts(tallies, wanted.instructions, sampled_share),
         groups=groups,
         **_figures(benchmark, cells, wanted, bool(by_subject) or benchmark.layout.has_subsets, sampled_share),
     )
 
 
 def row_score(scores: Sequence[SampleScore], repeats: int = 1) -> RowScore:
-    """Combine a row's scores, which hold all the rotations of one repeat and then those of the next."""
+    """Combine a row's scores, which hold all the rotations of one repeat and then those of the next.
+
+    A rewording counts as further repeats.
+    """
     names = dict.fromkeys(name for score in scores for name in score.values)
     values = {name: fmean(score.values[name] for score in scores if name in score.values) for name in names}
     rotations = len(scores) // repeats
@@ -144,7 +185,61 @@ def row_score(scores: Sequence[SampleScore], repeats: int = 1) -> RowScore:
         rounds = (scores[start : start + rotations] for start in range(0, len(scores), rotations))
         values["acc_all_rotations"] = fmean(all(score.values["acc"] for score in of_repeat) for of_repeat in rounds)
     statuses = tuple(sum(score.status == status for score in scores) for status in STATUSES)
-    return RowScore(statuses, tuple(values.items()))
+    return RowScore(statuses, tuple(values.items()), sum(score.is_well_formed for score in scores))
+
+
+def reworded_row(by_prompt: Sequence[Sequence[SampleScore]], cluster: str | None) -> RewordedRow:
+    """Combine a row's scores under each prompt. A reply without a readable answer is the same as no other."""
+    rounds = [{score.answer for score in of_round} for of_round in zip(*by_prompt, strict=True)]
+    same_answer = fmean(len(answers) == 1 and None not in answers for answers in rounds)
+    accs = tuple(fmean(score.values["acc"] for score in scores) for scores in by_prompt if scores[0].values)
+    return RewordedRow(same_answer, accs, cluster)
+
+
+def _by_prompt(
+    benchmark: Benchmark, cells: _Cells, wanted: Wanted, by_subject: bool, sampled_share: float
+) -> dict[str, GroupResult]:
+    if by_subject:
+        cells = _by_subject(cells) or cells
+    results = {}
+    for label in labels_of(wanted.instructions).values():
+        members = [(cell, count) for cell, count in cells if (INSTRUCTION, label) in cell.groups]
+        results[label] = GroupResult(**_figures(benchmark, members, wanted, by_subject, sampled_share))
+    return results
+
+
+def _all_prompts(tallies: Sequence[Tally], instructions: Sequence[str], sampled_share: float) -> AllPrompts | None:
+    rows = sum((tally.reworded_rows for tally in tallies), Counter[RewordedRow]())
+    if not rows:
+        return None
+    same = [Rows(row.same_answer, count, cluster=None if sampled_share else row.cluster) for row, count in rows.items()]
+    scored = {row: count for row, count in rows.items() if row.accs}
+    gaps = [_prompt_gap(scored, *pair) for pair in combinations(range(len(instructions)), 2)] if scored else []
+    adjusted = holm([gap.p for gap in gaps])
+    gaps = [gap.model_copy(update={"p_holm": p}) for gap, p in zip(gaps, adjusted, strict=True)]
+    return AllPrompts(
+        instructions=list(instructions),
+        same_answer=mean_of_rows(same, sampled_share),
+        gaps=sorted(gaps, key=lambda gap: (-gap.value, gap.p)),
+    )
+
+
+def _prompt_gap(rows: Mapping[RewordedRow, int], first: int, second: int) -> PromptGap:
+    """Test two prompts, given by their positions, against each other. The better one comes first in the result."""
+    lead = fsum(count * (row.accs[first] - row.accs[second]) for row, count in rows.items())
+    better, worse = (first, second) if lead >= 0 else (second, first)
+    clusters = []
+    tied: dict[str, list[float]] = defaultdict(list)
+    for row, count in rows.items():
+        gain = row.accs[better] - row.accs[worse]
+        if row.cluster:
+            tied[row.cluster] += [gain] * count
+        else:
+            clusters.append(Cluster(1, gain, count))
+    clusters += [Cluster(len(gains), fsum(gains), 1) for gains in tied.values()]
+    value, low, high = difference(clusters)
+    p = mcnemar(clusters)
+    return PromptGap(value=value, low=low, high=high, better=better + 1, worse=worse + 1, p=p, p_holm=p)
 
 
 def _calibration(confidences: Counter[tuple[int, bool]], cells: _Cells) -> Calibration | None:
@@ -266,6 +361,10 @@ def _figures(
     with_target = [(cell.odds, count) for cell, count in cells if cell.odds]
     scored = sum(count for _, count in with_target)
     names = share_metrics(benchmark, wanted.method)
+    replies = counts["answered"] + counts["unparsed"] + counts["truncated"]
+    well_formed = None
+    if replies and "exact_match" in names:
+        well_formed = sum(cell.score.well_formed * count for cell, count in cells) / replies
     if wanted.is_judged:
         names.append("judge_score")
     if wanted.is_rotated:
@@ -287,6 +386,7 @@ def _figures(
         "metrics": metrics,
         "chance": fsum(odds.chance * count for odds, count in with_target) / scored if scored else None,
         "ceiling": fsum(odds.ceiling * count for odds, count in with_target) / scored if scored else None,
+        "well_formed": well_formed,
     }
 
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -15,14 +15,15 @@ import pyarrow as pa
 
 from rolleval.datasets.benchmark import PAPER, Odds, odds_of
 from rolleval.datasets.catalog import benchmark_named
+from rolleval.datasets.instructions import labels_of
 from rolleval.datasets.wording import Wording
 from rolleval.models.model import Prompt
 from rolleval.models.prices import Bill
-from rolleval.results import BenchmarkResult, Sample
+from rolleval.results import INSTRUCTION, BenchmarkResult, Sample
 from rolleval.runs.prompts import Prompts, Shard
 from rolleval.runs.run import Run
 from rolleval.scoring.judge import JudgeOutcome, JudgePrompts
-from rolleval.scoring.metrics import Cell, Tally, Wanted, row_score, summarise
+from rolleval.scoring.metrics import Cell, Tally, Wanted, reworded_row, row_score, summarise
 from rolleval.scoring.scorers import SampleScore, scorer_for
 from rolleval.scoring.symptoms import Symptoms
 from rolleval.store import parquet, runs
@@ -98,12 +99,14 @@ class _Asked(NamedTuple):
 
 
 class _ScoredRow(NamedTuple):
-    """What is kept of a row while its other rotations and repeats are scored."""
+    """What is kept of a row while its other samples are scored."""
 
     groups: _Groups
     odds: Odds | None
     keys: list[str]
     scores: list[SampleScore]
+    instructions: list[str | None]
+    """The instruction of each sample's prompt."""
 
 
 def benchmark_results(run: Run, scores: Sequence[PartialScores]) -> dict[str, BenchmarkResult]:
@@ -119,6 +122,7 @@ def benchmark_results(run: Run, scores: Sequence[PartialScores]) -> dict[str, Be
             method=manifest.settings.method,
             sample=sample,
             is_rotated=manifest.prompting.rotate,
+            instructions=selected.instructions,
             is_judged=bool(run.judge and benchmark.judge_scale),
             aggregation=manifest.protocol.aggregation,
             cutoff=run.scoring_config.cutoff,
@@ -147,7 +151,7 @@ def score_shards(
     run = prompts.run
     is_judged = benchmark_named(shards[0].benchmark).judge_scale
     scorer = _ShardScorer(prompts, judge if is_judged else None, answers, shared_keys)
-    # The rotations and repeats of one pinned file follow one another.
+    # The rewordings, repeats and rotations of one pinned file follow one another.
     for _, variants in groupby(shards, lambda shard: shard.file):
         rows: dict[int, _ScoredRow] = {}
         for shard in variants:
@@ -155,8 +159,16 @@ def score_shards(
                 samples = scorer.score(shard, chunk, rows)
                 if scoring_id:
                     run.store.put(runs.samples_path(run.id, scoring_id, shard.number, number), parquet.encode(samples))
-        cells = _cells(shard, rows.values(), run.manifest.prompting.repeats, shared_keys)
-        scorer.scores.tallies[shard.benchmark].cells.update(cells)
+        tally = scorer.scores.tallies[shard.benchmark]
+        selected = prompts.selected(shard)
+        repeats = run.manifest.prompting.repeats
+        tally.cells.update(_cells(shard, rows.values(), repeats * selected.rewordings, shared_keys))
+        if selected.instructions:
+            by_prompt = [_split_by_prompt(row, selected.instructions) for row in rows.values()]
+            tally.prompt_cells.update(_cells(shard, chain.from_iterable(by_prompt), repeats, shared_keys))
+            for row, parts in zip(rows.values(), by_prompt, strict=True):
+                cluster = _shared_key(row.keys, shared_keys)
+                tally.reworded_rows[reworded_row([part.scores for part in parts], cluster)] += 1
     return scorer.scores
 
 
@@ -196,6 +208,9 @@ class _ShardScorer:
         self._note_symptoms(shard, prompts, answers, scores)
         _note_confidences(tally, scores)
         is_unanswerable = benchmark.faults and benchmark.faults.is_unanswerable(shard.subset, manifest.protocol)
+        labels = labels_of(self._prompts.instructions(shard))
+        is_reworded = bool(self._prompts.selected(shard).instructions)
+        sample_groups = []
         for number, (prompt, outcome) in enumerate(zip(prompts, outcomes, strict=True)):
             if outcome:
                 scores[number] = self._with_verdict(tally, prompt.row.row_id, scores[number], outcome)
@@ -203,16 +218,21 @@ class _ShardScorer:
                     is_opposite = outcome.score == 1 - scores[number].values["acc"]
                     self.scores.symptoms[shard.benchmark].plain_verdicts[is_opposite] += 1
             tally.choices[prompt.row.target, scores[number].answer] += 1
+            of_prompt = ((INSTRUCTION, labels[prompt.row.instruction or ""]),) if labels else ()
             scored_row = rows.get(prompt.index)
             if not scored_row:
                 odds = odds_of(benchmark, shard.subset, prompt.row)
                 odds = odds._replace(ceiling=odds.chance) if odds and is_unanswerable else odds
                 groups = tuple(benchmark.groups(shard.subset, prompt.row).items())
-                scored_row = rows[prompt.index] = _ScoredRow(groups, odds, [], [])
+                # A row that is asked under every prompt belongs to none of them.
+                scored_row = _ScoredRow(groups if is_reworded else groups + of_prompt, odds, [], [], [])
+                rows[prompt.index] = scored_row
+            sample_groups.append(scored_row.groups + of_prompt if is_reworded else scored_row.groups)
+            scored_row.instructions.append(prompt.row.instruction)
             scored_row.keys.append(prompt.key)
             scored_row.scores.append(scores[number])
         verdicts = [outcome and outcome.last_verdict for outcome in outcomes]
-        of_shard = {name: getattr(shard, name) for name in ("benchmark", "subset", "repeat", "rotation")}
+        of_shard = {name: getattr(shard, name) for name in ("benchmark", "subset", "repeat", "rotation", "rewording")}
         of_shard |= {"protocol": manifest.protocol_name.title, "method": manifest.settings.method}
         wording = Wording(manifest, benchmark, shard.subset)
         likelihoods = [score.likelihoods for score in scores]
@@ -221,7 +241,7 @@ class _ShardScorer:
             "place": [shard.position(prompt.index) for prompt in prompts],
             "row_id": [prompt.row.row_id for prompt in prompts],
             "row_hash": [prompt.row_hash for prompt in prompts],
-            "groups": [_as_json(rows[prompt.index].groups) for prompt in prompts],
+            "groups": [_as_json(groups) for groups in sample_groups],
             "prompt": [wording.shown(prompt.row, prompt.messages) for prompt in prompts],
             "target": [prompt.row.target for prompt in prompts],
             "key": [prompt.key for prompt in prompts],
@@ -291,13 +311,14 @@ class _ShardScorer:
         self, shard: Shard, prompts: Sequence[Prompt], answers: Sequence[Answer | None], scores: list[SampleScore]
     ) -> None:
         symptoms = self.scores.symptoms[shard.benchmark]
-        is_first_asking = not (shard.repeat or shard.rotation)
         for prompt, answer, score in zip(prompts, answers, scores, strict=True):
             if answer and answer.logprobs:
                 symptoms.cut_texts += '"is_cut":true' in answer.logprobs
             elif answer and answer.outcome == "reply":
                 symptoms.add_reply(answer, score.status)
-                if answer.prompt_tokens and is_first_asking:
+                if score.flaw:
+                    symptoms.flaws[score.flaw] += 1
+                if answer.prompt_tokens and shard.is_plain:
                     symptoms.add_prompt(prompt.size, answer.prompt_tokens)
 
     def _with_verdict(self, tally: Tally, row_id: int, score: SampleScore, outcome: JudgeOutcome) -> SampleScore:
@@ -318,16 +339,33 @@ def _note_confidences(tally: Tally, scores: Iterable[SampleScore]) -> None:
             tally.confidences[round(1000 * confidence), bool(score.values["acc"])] += 1
 
 
+def _split_by_prompt(row: _ScoredRow, instructions: Sequence[str]) -> list[_ScoredRow]:
+    """Make a row of its samples under each instruction, in the order of their numbers."""
+    parts: dict[str | None, _ScoredRow] = {
+        instruction: _ScoredRow((*row.groups, (INSTRUCTION, label)), row.odds, [], [], [])
+        for instruction, label in labels_of(instructions).items()
+    }
+    for instruction, key, score in zip(row.instructions, row.keys, row.scores, strict=True):
+        parts[instruction].keys.append(key)
+        parts[instruction].scores.append(score)
+    return list(parts.values())
+
+
+def _shared_key(keys: Sequence[str], shared_keys: Set[str]) -> str | None:
+    """Return the cache key by which a row's cluster is known, if other rows have the same prompts."""
+    first_key = min(keys)
+    return first_key if first_key in shared_keys else None
+
+
 def _cells(shard: Shard, rows: Iterable[_ScoredRow], repeats: int, shared_keys: Set[str]) -> Counter[Cell]:
     """Count the rows that no metric and no group tells apart, working each distinct row score out only once."""
     alike: Counter[tuple[_Groups, Any, Odds | None, str | None]] = Counter()
     examples: dict[Any, list[SampleScore]] = {}
     continuous: dict[Any, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for groups, odds, keys, scores in rows:
-        outline = tuple([(score.status, *score.values.items(), *score.continuous) for score in scores])
+    for groups, odds, keys, scores, _ in rows:
+        outline = tuple([(one.status, one.is_well_formed, *one.values.items(), *one.continuous) for one in scores])
         examples.setdefault(outline, scores)
-        first_key = min(keys)
-        kind = (groups, outline, odds, first_key if first_key in shared_keys else None)
+        kind = (groups, outline, odds, _shared_key(keys, shared_keys))
         alike[kind] += 1
         for name in {name for score in scores for name in score.continuous}:
             continuous[kind][name].append(fmean(score.continuous[name] for score in scores if name in score.continuous))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from rolleval.advice import for_the_reader, option_name, option_with, way_to_ask_anew
 from rolleval.datasets.catalog import benchmark_named
+from rolleval.datasets.instructions import HOW_TO_LIST_PROMPTS
+from rolleval.datasets.mera import PUBLISHED_PROMPTS
 from rolleval.datasets.protocols import GENERATION_DEFAULTS
 from rolleval.results import STATUSES, BenchmarkResult
 from rolleval.runs.run import Run
@@ -24,6 +26,7 @@ _FEWEST_CONTRADICTIONS = 3
 _LOW_CEILING = 0.9
 _LITTLE_MASS = 0.5
 _MOST_FINGERPRINTS = 4
+LOW_WELL_FORMED = 0.95
 
 _Results = Mapping[str, BenchmarkResult]
 _Seen = Mapping[str, list[str]]
@@ -63,10 +66,12 @@ def score_warnings(
         *_about_rows(manifest, results, export),
         *_about_the_cutoff(run, results),
         *_about_the_protocol(run),
+        *_about_all_prompts(manifest),
         *_about_the_aggregation(manifest, results),
         *_about_likelihoods(results, evidence),
         *_about_ceilings(results),
         *_about_unanswered_rows(run, results, evidence, has_scores),
+        *_about_forms(results, evidence),
         *_about_errors(results, seen, has_every_answer),
         *_about_the_judge(results, evidence),
         *_about_sampling(manifest, evidence.has_default_temperature(manifest)),
@@ -86,6 +91,7 @@ def protocol_warnings(run: Run) -> list[str]:
     return [
         *contradictions(run),
         *_about_the_protocol(run),
+        *_about_all_prompts(run.manifest),
         *_about_sampling(run.manifest, has_default_temperature=False),
     ]
 
@@ -114,6 +120,35 @@ def _about_the_protocol(run: Run) -> Iterator[str]:
             yield f"The shots of {selected.name} are its subsets' last rows, so {spared:,} of those are never scored."
         elif not selected.shots:
             yield f"There are no shots for {selected.name}, so {option_name('shots')} does not apply there."
+
+
+def _about_all_prompts(manifest: Manifest) -> Iterator[str]:
+    if not manifest.prompting.all_prompts:
+        return
+    option = option_name("all_prompts")
+    unchanged = [selected.name for selected in manifest.benchmarks if not selected.instructions]
+    if unchanged:
+        yield f"{option} does not apply to {', '.join(unchanged)}, where none of MERA's prompts is sent."
+    for selected in manifest.benchmarks:
+        found = len(selected.instructions)
+        if 0 < found < PUBLISHED_PROMPTS:
+            yield f"{option} finds only {found} prompts in the rows of {selected.name}. {HOW_TO_LIST_PROMPTS}"
+
+
+def _about_forms(results: _Results, evidence: Evidence) -> Iterator[str]:
+    for name, result in results.items():
+        flaws = evidence.symptoms[name].flaws
+        if not flaws or result.well_formed is None or result.well_formed >= LOW_WELL_FORMED:
+            continue
+        replies = result.answered + result.unparsed + result.truncated
+        forms = [f"{count:,} with {flaw}" for flaw, count in sorted(flaws.items(), key=lambda pair: (-pair[1], pair))]
+        if result.truncated:
+            forms.append(f"{result.truncated:,} cut before the answer")
+        yield (
+            f"In {name}, well_formed is only {result.well_formed:.1%}. MERA's exact_match fails "
+            f"{flaws.total() + result.truncated:,} of {replies:,} replies for their form, whatever the key: "
+            f"{'; '.join(forms)}. It wants a reply to end like `Ответ: Б`."
+        )
 
 
 def _about_sampling(manifest: Manifest, has_default_temperature: bool) -> Iterator[str]:

@@ -27,6 +27,13 @@ _START_CHARS = 200
 _TYPOGRAPHIC = str.maketrans("", "", "«»‹›„“”‟‘’‚‛—–‒―‐‑−…")
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+_LATIN_LETTER = re.compile(r"\W{0,20}[A-I]\b")
+_FLAWS_BY_PATTERN = {
+    re.compile(r"Ответ[*_]{1,3} ?:"): "`**Ответ**:`, with the colon outside the bold",
+    re.compile(r"(?:ответ|ОТВЕТ)[*_ ]{0,4}:"): "`ответ:` or `ОТВЕТ:`, in another letter case",
+    re.compile(r"answer[*_ ]{0,4}:", re.I): "`Answer:` in place of `Ответ:`",
+    re.compile(r"\\boxed"): "`\\boxed{…}` around the letters",
+}
 
 
 class Likelihoods(NamedTuple):
@@ -98,6 +105,10 @@ class SampleScore(NamedTuple):
     continuous: Mapping[str, float] = {}
     """The values of the method's `results.CONTINUOUS_METRICS`."""
     likelihoods: Likelihoods | None = None
+    is_well_formed: bool = False
+    """The scorer has `exact_match`, which would accept the reply if `answer` were the target."""
+    flaw: str | None = None
+    """What keeps a reply from being well formed, unless it was cut before its answer."""
 
 
 Scorer = Callable[[Row, Answer | None], SampleScore]
@@ -111,6 +122,30 @@ def exact_match(reply: str, letters: str | None, target: str) -> float:
     """Compute MERA's official metric. It also measures formatting, which is why `acc` stands beside it."""
     wanted = _normalised(target)
     return float(_normalises_to(reply, wanted) or _normalises_to(reply.rpartition(_MERA_MARKER)[2], wanted))
+
+
+def flaw_of(reply: str, letters: str | None) -> str:
+    """Name the form for which `exact_match` fails a reply whatever its target. Of several, one is named."""
+    _, marker, ending = reply.rpartition(_MERA_MARKER)
+    if not letters:
+        is_latin = marker and _LATIN_LETTER.match(ending)
+        return "a Latin letter" if is_latin else "no single answer that can be read"
+    for pattern, flaw in _FLAWS_BY_PATTERN.items():
+        if pattern.search(ending):
+            return flaw
+    wanted = _normalised(letters).split()
+    words = _normalised(ending[:_START_CHARS]).split()
+    if sorted(words) == sorted(wanted) and words != wanted:
+        return "letters out of the alphabet's order"
+    if sorted("".join(words)) == sorted(wanted) and len(words) < len(wanted):
+        return "letters without a space between them, as in `А;Б`"
+    if _LATIN_LETTER.match(ending):
+        return "a Latin letter"
+    if not marker:
+        return "no `Ответ:` before the letters"
+    if words[: len(wanted)] == wanted:
+        return "more text after the letters, as in `Ответ: Б. …`"
+    return "other words among the letters, as in `Ответ: вариант Б`"
 
 
 SCORERS: dict[str, dict[str, Callable[[str, str | None, str], float]]] = {
@@ -162,10 +197,12 @@ def scorer_for(benchmark: Benchmark, subset: str, protocol: Protocol, settings: 
             status = answer.outcome if answer else "failed"
             letters = None
             reply = ""
-        if not row.target:
-            return SampleScore(status, letters, {})
-        values = {name: metric(reply, letters, row.target) for name, metric in metrics.items()}
-        return SampleScore(status, letters, values)
+        values = {name: metric(reply, letters, row.target) for name, metric in metrics.items()} if row.target else {}
+        if "exact_match" not in metrics or status not in ("answered", "unparsed"):
+            return SampleScore(status, letters, values)
+        if letters and exact_match(reply, letters, letters):
+            return SampleScore(status, letters, values, is_well_formed=True)
+        return SampleScore(status, letters, values, flaw=flaw_of(reply, letters))
 
     return score
 

@@ -41,6 +41,8 @@ class Symptoms:
     plain_verdicts: Counter[bool] = field(default_factory=Counter)
     """The number of verdicts on replies with a readable answer, by whether they are the opposite of its `acc`."""
     unparsed_texts: Counter[str] = field(default_factory=Counter)
+    flaws: Counter[str] = field(default_factory=Counter)
+    """The number of replies in each form that `exact_match` fails."""
     fingerprints: Counter[tuple[str, bool]] = field(default_factory=Counter)
     """The number of replies by their `system_fingerprint`, and by whether an answer was read from them."""
     prompt_tokens: "array[int]" = field(default_factory=lambda: array("q"))
@@ -57,6 +59,7 @@ class Symptoms:
             total.cut_texts += part.cut_texts
             total.plain_verdicts += part.plain_verdicts
             total.unparsed_texts += part.unparsed_texts
+            total.flaws += part.flaws
             total.fingerprints += part.fingerprints
             total.prompt_tokens += part.prompt_tokens
             total.prompt_bytes += part.prompt_bytes

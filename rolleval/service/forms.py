@@ -313,7 +313,8 @@ def check_size(run: Run, asked: Sequence[Model], *, is_confirmed: bool) -> None:
             cost = f", whose prompts alone cost about {dollars(estimate)}"
     if any(model.role == "judge" for model in paid):
         judged = (b for b in manifest.benchmarks if benchmark_named(b.name).judge_scale)
-        requests += manifest.prompting.repeats * sum((b.sampled or b.population) * b.rotations for b in judged)
+        prompts = sum((b.sampled or b.population) * b.rewordings * b.rotations for b in judged)
+        requests += manifest.prompting.repeats * prompts
     if requests > MOST_UNCONFIRMED_REQUESTS:
         remedy = f"Fill in {_FIELD_LABELS['max_cost']}, or tick {_FIELD_LABELS['without_cap']}."
         if not all(model.price for model in paid):

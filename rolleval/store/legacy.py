@@ -48,6 +48,14 @@ def with_method(samples: "pa.Table", method: str) -> "pa.Table":
     return samples.set_column(position, "method", samples["method"].fill_null(method))
 
 
+def with_rewording(samples: "pa.Table") -> "pa.Table":
+    """Fill in the rewording. Before samples named it, each was asked under its row's own prompt."""
+    if "rewording" not in samples.column_names:
+        return samples
+    position = samples.column_names.index("rewording")
+    return samples.set_column(position, "rewording", samples["rewording"].fill_null(0))
+
+
 def is_released_lease(content: bytes) -> bool:
     """Tell whether nobody holds a lease's file. A holder once marked its file at the end, rather than delete it."""
     return bool(orjson.loads(content).get("is_released"))
@@ -116,7 +124,9 @@ def _parts_digest(draft: Manifest, asked_for: RunConfig, api_url: str | None, ju
         draft.settings.as_request(),
         [[b.name, b.split, [[s.name, s.revision, s.selected] for s in b.subsets]] for b in draft.benchmarks],
         [b.shots and b.shots.revision for b in draft.benchmarks],
-        draft.model_dump(mode="json", include={"sampling", "protocol", "prompting"}),
+        draft.model_dump(
+            mode="json", include={"sampling", "protocol", "prompting"}, exclude={"prompting": {"all_prompts"}}
+        ),
         of_judge | {"judge_api_url": judge_api_url},
         draft.marking.judge and draft.marking.judge.prompt,
         *filter(None, [asked_for.judge_extra_body, asked_for.deterministic]),

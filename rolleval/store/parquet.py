@@ -101,6 +101,7 @@ _ADDED_LATER = {
     "is_limit_paced": pa.bool_(),
     "logprobs": pa.string(),
     "imported_from": pa.string(),
+    "rewording": pa.int32(),
     **_OF_THE_METHOD,
     **_OF_THE_COST,
     **_OF_A_LOCAL_SERVER,
@@ -137,6 +138,7 @@ SAMPLES = pa.schema(
         ("judge_answer_id", pa.string()),
         *_OF_THE_METHOD.items(),
         ("imported_from", pa.string()),
+        ("rewording", pa.int32()),
     ]
 )
 

@@ -45,8 +45,9 @@ def sample_files(
 def read_samples(store: Store, result: RunResult, path: str, columns: Sequence[str], size: int = 0) -> pa.Table:
     """Read one file of a scoring's samples. Earlier releases stored an incomplete run's missing replies as wrong."""
     if result.complete:
-        return parquet.read_file(store, path, columns, size)
+        return legacy.with_rewording(parquet.read_file(store, path, columns, size))
     samples = parquet.read_file(store, path, list(dict.fromkeys([*columns, "status"])), size)
+    samples = legacy.with_rewording(samples)
     return unscored_where(samples, pc.equal(samples["status"], "failed")).select(columns)
 
 

@@ -65,7 +65,7 @@ def note_plan(plan: Plan, control: Control) -> None:
     if part:
         owner = _owners(shards, part.count)
         share = sum(owner(shard, index) == part.index for shard in shards for index in range(len(shard.rows)))
-    rows = sum(len(shard.rows) for shard in shards if not (shard.repeat or shard.rotation))
+    rows = sum(len(shard.rows) for shard in shards if shard.is_plain)
     control.progress.on_plan(share - plan.to_ask, rows / prompts)
 
 

@@ -22,7 +22,7 @@ from rolleval.report import cells, states
 from rolleval.report.comparison import verdict_on_change
 from rolleval.report.html import charts, views
 from rolleval.report.rankings import leaderboard_runs, standing_in_words, verdict_on
-from rolleval.report.run_result import extent_note, partial_score, ways_of_asking
+from rolleval.report.run_result import extent_note, partial_score, prompt_findings, ways_of_asking
 from rolleval.results import STATUSES, Curve
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT
@@ -82,7 +82,7 @@ def embedded_rows(runs: Sequence[Run], excerpts: Excerpts, most_bytes: int = MOS
             }
         ids = _those_that_fit(ids, rows, most_bytes)
         rows = {sample_id: rows[sample_id] for sample_id in ids if sample_id in rows}
-    in_order = sorted(rows, key=lambda s: (s.benchmark, s.subset, s.place, s.repeat, s.rotation))
+    in_order = sorted(rows, key=lambda s: (s.benchmark, s.subset, s.place, s.rewording, s.repeat, s.rotation))
     return [rows[sample_id] for sample_id in in_order]
 
 
@@ -177,7 +177,7 @@ def report_page(
         problems=list(filter(None, problems)),
         embedded=sum(side is not None for row in rows or () for side in row["sides"]),
         total=sum(figures.samples for run in runs for figures in run.result.benchmarks.values()),
-        has_variants=any(run.result.prompting.rotate or run.result.prompting.repeats > 1 for run in runs),
+        has_variants=any(figures.samples > figures.rows for run in runs for figures in run.result.benchmarks.values()),
         most_chars=MOST_CHARS,
         data=Markup(for_script(data)),
     )
@@ -230,6 +230,7 @@ def _environment() -> Environment:
         benchmark_named=benchmark_named,
         ways_of_asking=ways_of_asking,
         partial_score=partial_score,
+        prompt_findings=prompt_findings,
         standing_in_words=standing_in_words,
         verdict_on=verdict_on,
         verdict_on_change=verdict_on_change,

@@ -268,7 +268,7 @@ def audit_in_words(run: Run, name: str) -> tuple[str, list[str]]:
 
 
 def _first_rows(run: Run, name: str) -> Iterator[tuple[str, Row]]:
-    shards = [s for s in scored_shards(run, name) if not s.repeat and not s.rotation]
+    shards = [s for s in scored_shards(run, name) if s.is_plain]
     rows_each = None
     if run.result.benchmarks[name].rows > _AUDITED_ROWS:
         shards = [next(of_subset) for _, of_subset in groupby(shards, lambda shard: shard.subset)]

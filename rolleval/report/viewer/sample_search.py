@@ -27,9 +27,9 @@ from rolleval.store.run_tables import read_samples, sample_files
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-_IDENTITY = ("benchmark", "subset", "place", "repeat", "rotation", "row_hash", "target")
+_IDENTITY = ("benchmark", "subset", "place", "repeat", "rotation", "rewording", "row_hash", "target")
 _SEARCHED = ("prompt", "reasoning", "reply", "error", "judge_reply")
-_SAMPLE_NAME = r"^([^/]+)/(.+)/([0-9]{1,9})/([0-9]{1,9})/([0-9]{1,9})(?:/h([0-9a-f]+))?$"
+_SAMPLE_NAME = r"^([^/]+)/(.+)/([0-9]{1,9})/([0-9]{1,9})/([0-9]{1,9})(?:/w([0-9]{1,9}))?(?:/h([0-9a-f]+))?$"
 _READERS = 4
 _REMEMBERED_SEARCHES = 8
 
@@ -66,13 +66,14 @@ class SampleIndex:
         """Find the sample that a link names, as BENCHMARK/SUBSET/PLACE/REPEAT/ROTATION/hHASH, or return no index.
 
         The start of the row's hash decides, since a new revision may move the row. Its place chooses among rows that
-        are alike, and is all that a link without a hash has.
+        are alike, and is all that a link without a hash has. A rewording other than 0 precedes the hash, as `/w2`.
         """
         match = re.match(_SAMPLE_NAME, name)
         if not match:
             return np.array([], np.int64)
-        benchmark, subset, place, repeat, rotation, row_hash = match.groups()
+        benchmark, subset, place, repeat, rotation, rewording, row_hash = match.groups()
         wanted = {"benchmark": benchmark, "subset": subset, "repeat": int(repeat), "rotation": int(rotation)}
+        wanted["rewording"] = int(rewording or 0)
         is_candidate = pc.starts_with(self.table["row_hash"], row_hash or "").to_numpy().copy()
         for column, value in wanted.items():
             is_candidate &= pc.equal(self.table[column], value).to_numpy()

@@ -40,7 +40,8 @@ function patternOf(search) {
 // A link names a sample by its row's hash, which stays when a new revision moves the row. See `SampleIndex.named`.
 function nameOf(row, side) {
   const hash = `h${side.row_hash.slice(0, HASH_DIGITS)}`;
-  return [row.benchmark, row.subset, row.place, row.repeat, row.rotation, hash].join("/");
+  const rewording = row.rewording ? [`w${row.rewording}`] : [];
+  return [row.benchmark, row.subset, row.place, row.repeat, row.rotation, ...rewording, hash].join("/");
 }
 
 // A link may lack the hash, and then means whichever row is in that place.
@@ -49,7 +50,7 @@ function isInPlace(name, linked) {
 }
 
 function isSameRow(name, linked) {
-  const withoutPlace = (own) => own.replace(/\/\d+(\/\d+\/\d+\/h\w+)$/, "$1");
+  const withoutPlace = (own) => own.replace(/\/\d+(\/\d+\/\d+(?:\/w\d+)?\/h\w+)$/, "$1");
   return withoutPlace(name) === withoutPlace(linked);
 }
 
@@ -134,7 +135,7 @@ function groupsOf(row, data) {
 
 function rowOf(row, data, labels, needle, openSamples) {
   const [first] = row.sides;
-  const variant = (row.repeat ? `, repeat ${row.repeat}` : "") + (row.rotation ? `, rotation ${row.rotation}` : "");
+  const variant = ["rewording", "repeat", "rotation"].filter((kind) => row[kind]).map((kind) => `, ${kind} ${row[kind]}`).join("");
   const preview = visible((first.reply || first.error || "").slice(0, 240));
   const summary = element("summary", "", element("b", "", `${row.subset} row ${row.row_id}${variant}`), " ");
   row.sides.forEach((side, index) => summary.append(markOf(side, labels[index]), " "));
