@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rolleval.datasets.benchmark import Benchmark, Row, prompt_bytes, rotated, rotations_of
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.instructions import instructions_of, reworded, sends_instructions
+from rolleval.datasets.late_targets import scope_of, with_late_target
 from rolleval.datasets.own.benchmark import OwnSet
 from rolleval.datasets.pinning import WHOLE_FILE, load_rows, pinned_rows
 from rolleval.datasets.seeded import shuffled
@@ -138,7 +139,7 @@ class Prompts:
         benchmark = benchmark_named(shard.benchmark)
         subset = shard.subset
         wording = Wording(manifest, benchmark, subset)
-        late_targets = self.run.scoring_config.keys.get(benchmark.name)
+        late_targets = self._late_targets(shard)
         if (shard.benchmark, subset) not in self._shots:
             self._shots[shard.benchmark, subset] = self._shots_of(shard)
         shots_of_row = self._shots[shard.benchmark, subset]
@@ -149,7 +150,7 @@ class Prompts:
             # Rotations are counted on the pinned row, since a late target must not change what is asked.
             if shard.rotation and shard.rotation >= rotations_of(benchmark, pinned):
                 continue
-            row = pinned._replace(target=pinned.target or late_targets.get(pinned.row_id)) if late_targets else pinned
+            row = with_late_target(benchmark, pinned, *late_targets[index]) if index in late_targets else pinned
             shots = shots_of_row(row, row_hash)
             row = rotated(benchmark, row, shard.rotation) if shard.rotation else row
             row = reworded(row, self.instructions(shard), shard.rewording) if shard.rewording else row
@@ -162,6 +163,14 @@ class Prompts:
                 prompt = prompt._replace(key=keys.of_retry(key, retry), max_tokens=retry.max_tokens)
             prompts.append(prompt)
         return prompts
+
+    def _late_targets(self, shard: Shard) -> dict[int, tuple[Row, str]]:
+        """Return the shard's rows that have a late target, as they were pinned and with that target, by their index."""
+        targets = self.run.scoring_config.keys.get(scope_of(benchmark_named(shard.benchmark), shard.subset))
+        if not targets:
+            return {}
+        rows = (row for row, _ in load_rows(self.run.store, shard.path, shard.rows))
+        return {index: (row, targets[row.row_id]) for index, row in enumerate(rows) if row.row_id in targets}
 
     def _shots_of(self, shard: Shard) -> _ShotsOfRow:
         """Load the shots of a shard's subset. But for MERA's, a subject's rows share theirs, for the prefix cache."""

@@ -64,6 +64,7 @@ def score_warnings(
     return [
         *contradictions(run),
         *_about_rows(manifest, results, export),
+        *_about_corrected_keys(run),
         *_about_the_cutoff(run, results),
         *_about_the_protocol(run),
         *_about_all_prompts(manifest),
@@ -186,13 +187,18 @@ def _about_likelihoods(results: _Results, evidence: Evidence) -> Iterator[str]:
 
 
 def _about_the_cutoff(run: Run, results: _Results) -> Iterator[str]:
-    dated = next((result for result in results.values() if result.papers), None)
     cutoff = run.scoring_config.cutoff
-    if cutoff and not dated:
-        yield f"{option_name('cutoff')} gives no gap here: only the rows of a home-built snapshot have dates."
-    elif cutoff and dated and not dated.cutoff_gap:
-        setting = option_with("cutoff", str(cutoff))
-        yield f"{setting} gives no gap: every paper is from {next(iter(dated.groups['cutoff']))} it."
+    if not cutoff:
+        return
+    dated = {name: result for name, result in results.items() if benchmark_named(name).tasks}
+    if not dated:
+        yield f"{option_name('cutoff')} gives no gap here: only ArxivRollBench's rows can be dated."
+    for name, result in dated.items():
+        for side in ("after", "before"):
+            if side not in result.groups["cutoff"]:
+                setting = option_with("cutoff", str(cutoff))
+                yield f"{setting} gives no gap on {name}: no paper is known to be from {side} it."
+                break
 
 
 def _about_rows(manifest: Manifest, results: _Results, export: str) -> Iterator[str]:
@@ -209,6 +215,11 @@ def _about_rows(manifest: Manifest, results: _Results, export: str) -> Iterator[
         rows = (words for name, words in withheld.items() if benchmark_named(name).withheld_warning == warning)
         text = warning.format(rows=" and ".join(rows), export=export, shots=option_with("split", "shots"))
         yield f"{text} {later}"
+
+
+def _about_corrected_keys(run: Run) -> Iterator[str]:
+    for name, count in run.scoring_config.corrected_keys.items():
+        yield f"`rescore --keys` has corrected {counted(count, 'key')} of {name}, so scores on its own keys may differ."
 
 
 def _about_ceilings(results: _Results) -> Iterator[str]:

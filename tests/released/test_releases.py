@@ -86,12 +86,19 @@ def assert_same_result(result, released, name, fields=("benchmarks", "usage", "p
     then = released.printed[f"show {released.runs[name]} --json"]
     if name in WITH_T_INTERVALS:
         then = without(then, {"low", "high"})
+    if then.get("method") == "text":
+        # The release grouped the rows by a prompt that this method does not send.
+        for benchmark in then["benchmarks"].values():
+            benchmark["groups"].pop("instruction", None)
     assert_still_holds(result, {field: then[field] for field in fields})
 
 
 def assert_still_holds(now, then, path=""):
     """A later release may add fields and datasets, and reword the texts that are meant for people."""
-    if isinstance(then, dict):
+    if path.endswith(".groups.instruction"):
+        # The releases labelled a prompt by its digest, where it has a number.
+        assert_still_holds(list(now.values()), list(then.values()), f"{path}.values")
+    elif isinstance(then, dict):
         assert then.keys() <= now.keys(), path
         for name in then.keys() - {"description", "warnings"}:
             assert_still_holds(now[name], then[name], f"{path}.{name}")

@@ -65,7 +65,7 @@ def test_well_formed_needs_no_key_and_its_warning_counts_the_forms(evaluate, end
     endpoint.behaviour = lambda call: completion(replies[int(call.prompt.partition("№")[2][0])])
     result = evaluate(**write_mera(tmp_path, rows=rubin(key=key)))
     assert result.benchmarks["rubin"].well_formed == 0.6
-    (warning,) = [text for text in result.warnings if "well_formed" in text]
+    (warning,) = [text for text in result.warnings if "well_formed is" in text]
     assert "4 of 10 replies" in warning
     assert "3 with `**Ответ**:`" in warning
     assert "1 with `\\boxed{…}`" in warning
@@ -114,7 +114,7 @@ def test_all_prompts_reuses_the_plain_run_and_tests_the_prompts_once_keys_come(
     shown = " ".join(cli("rescore", result.run_id, "--keys", keys, "--store", store).stdout.split())
     assert "the same under all 5 prompts in 10.0" in shown
     assert "prompt 1 less prompt 3: +90.0" in shown
-    figures = rolleval.load(result.run_id, store=store).result.benchmarks["rubin"]
+    figures = rolleval.load(result.run_id, store=store).benchmarks["rubin"]
     by_prompt = figures.groups["instruction"].values()
     assert [group.metrics["acc"].value for group in by_prompt] == [1, 1, 0.1, 1, 1]
     assert [group.well_formed for group in by_prompt] == [1, 1, 0.1, 1, 1]
