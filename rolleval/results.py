@@ -178,6 +178,29 @@ class CutoffGap(Metric):
     cutoff: date
 
 
+class Finding(Record):
+    """What one test of contamination has found in one release, or in a whole set that has no releases."""
+
+    release: str | None
+    rows: int
+    p: float
+    level: float
+    """The finding's part of the 1% of false accusations that all tests share."""
+    is_flagged: bool
+    """`p` is at most `level`."""
+    smallest_leak: float | None
+    """The least leak that is found 95% of the time, in the unit of the estimate. None if the rows show none at all."""
+
+
+class KeyFinding(Finding):
+    """The test of memorised keys. Its rows are those that offer the key's text several times, and have an answer."""
+
+    hits: int
+    expected: float
+    """The hits that the same answers would get by chance."""
+    leaked_share: Metric
+
+
 class CalibrationBin(Record):
     """The samples in which the model gave its choice about the same probability."""
 

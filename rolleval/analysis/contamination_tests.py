@@ -1,0 +1,300 @@
+"""The tests of contamination that need a second run or rotations, as pure functions of counts, and the verdict.
+
+The third test is in `scoring/memorised_keys.py`. The three budgets add up to 1%, which by Bonferroni's inequality
+bounds the chance that an honest model is accused at all.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from math import exp, fsum, log, sqrt
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolleval.results import Finding, KeyFinding, Metric
+from rolleval.scoring.memorised_keys import Z_POWER, p_above, strata_of, z_for
+from rolleval.scoring.statistics import Z
+
+ORDER_BUDGET = 0.002
+GAP_BUDGET = 0.002
+
+ORDER_MARGIN = 0.02
+"""An author's order of options may honestly be this much easier than its rotations, as when numbers ascend."""
+GAP_MARGIN = 0.15
+GAP_MARGIN_SLOPE = 0.15
+"""The log-odds between two honest models drift with a release's difficulty, and the more so the further apart they are.
+
+The margin is `GAP_MARGIN`, and this share of the log-odds between the models on the new rows.
+"""
+
+Verdict = Literal["contaminated", "suspected", "no evidence", "not testable"]
+
+_SHARES = np.linspace(0.001, 0.999, 999)
+
+
+class OrderFinding(Finding):
+    """The test of the published order of options against its rotations."""
+
+    published: float
+    rotated: float
+    """The `acc` on these rows in the published order, and in the others."""
+    inflation: Metric
+    """What the published order adds to `acc`, apart from what the model gains by its taste for some letters."""
+    margin: float
+    """The inflation that an honest model is allowed."""
+
+
+class GapFinding(Finding):
+    """The test of an old release against new ones, beside a reference model."""
+
+    against: list[str]
+    inflation: Metric
+    """The model's lead over the reference on this release, less its lead on the new rows."""
+    margin: float
+    """The drift that an honest model is allowed, in the log-odds of the rows that only one of the two has right."""
+
+
+class Rotations(NamedTuple):
+    """One row's answers under all the rotations of its options."""
+
+    stratum: str
+    """The row's subset, or its subject."""
+    key: int
+    """The position of the key in the published order, from 0."""
+    hits: tuple[bool, ...]
+    """Whether the answer was right with the key in each position."""
+
+
+class Outcome(NamedTuple):
+    """What a model and its reference have made of one row."""
+
+    task: str
+    domain: str
+    is_right: bool
+    is_reference_right: bool
+
+
+class Releases(NamedTuple):
+    """A benchmark's outcomes by release. Each old release is tested against all the new ones together."""
+
+    old: Mapping[str, Counter[Outcome]]
+    new: Mapping[str, Counter[Outcome]]
+    design_effect: float = 1.0
+    """How many times the variance of independent rows these have, where their papers are known."""
+
+
+def verdict_of(keys: Sequence[KeyFinding], orders: Sequence[OrderFinding], gaps: Sequence[GapFinding]) -> Verdict:
+    if any(finding.is_flagged for finding in (*keys, *orders)):
+        return "contaminated"
+    if any(finding.is_flagged for finding in gaps):
+        return "suspected"
+    if any(finding.smallest_leak for finding in (*keys, *orders, *gaps)):
+        return "no evidence"
+    return "not testable"
+
+
+def find_order_effects(counts: Mapping[str, Mapping[str | None, Counter[Rotations]]]) -> dict[str, list[OrderFinding]]:
+    """Test each release of each benchmark. They share one budget, so a run's benchmarks must come in one call."""
+    tests = sum(map(len, counts.values()))
+    return {
+        name: [_test_order(release, rows, ORDER_BUDGET / tests) for release, rows in releases.items()]
+        for name, releases in counts.items()
+    }
+
+
+def find_release_gaps(benchmarks: Mapping[str, Releases]) -> dict[str, list[GapFinding]]:
+    """Test each old release of each benchmark. They share one budget, so a run's benchmarks must come in one call."""
+    tests = sum(len(releases.old) for releases in benchmarks.values())
+    return {
+        name: [_test_gap(release, releases, GAP_BUDGET / tests) for release in sorted(releases.old)]
+        for name, releases in benchmarks.items()
+    }
+
+
+def _test_order(release: str | None, rows: Counter[Rotations], level: float) -> OrderFinding:
+    """Compare the hits in the published order with those that another row's position of the key would have given.
+
+    Each position is then the published one as often as before, so uneven keys and a favourite letter cancel.
+    """
+    sizes: Counter[str] = Counter()
+    for row, count in rows.items():
+        sizes[row.stratum] += count
+    stratum_of = strata_of(sizes)
+    strata: dict[tuple[str, int], list[Rotations]] = defaultdict(list)
+    for row in +rows:
+        strata[stratum_of[row.stratum], len(row.hits)].append(row)
+    of_strata = [_order_sums(members, [rows[row] for row in members]) for members in strata.values()]
+    excess, variance, most_excess = map(fsum, zip(*of_strata, strict=True))
+
+    p = 1.0
+    inflation = Metric(value=0.0, low=-1.0, high=1.0)
+    smallest_leak = None
+    if most_excess:
+        # Which rows an honest order helps is a matter of chance too, so the margin adds to the variance.
+        p = p_above((excess - ORDER_MARGIN * most_excess - 1) / sqrt(variance + ORDER_MARGIN * most_excess))
+        value = excess / most_excess
+        inflation = _points(value, sqrt(variance + abs(excess) * max(0.0, 1 - abs(value)) + 1) / most_excess)
+        errors = np.sqrt(variance + most_excess * (ORDER_MARGIN + _SHARES * (1 - _SHARES)))
+        is_seen = (_SHARES - ORDER_MARGIN) * most_excess - 1 >= (z_for(level) + Z_POWER) * errors
+        smallest_leak = _first(_SHARES, is_seen)
+    total = rows.total()
+    published = sum(count for row, count in rows.items() if row.hits[row.key])
+    rotated = fsum(count * _rotated_acc(row) for row, count in rows.items())
+    return OrderFinding(
+        release=release,
+        rows=total,
+        p=p,
+        level=level,
+        is_flagged=p <= level,
+        smallest_leak=smallest_leak,
+        published=published / total,
+        rotated=rotated / total,
+        inflation=inflation,
+        margin=ORDER_MARGIN,
+    )
+
+
+def _rotated_acc(row: Rotations) -> float:
+    others = row.hits[: row.key] + row.hits[row.key + 1 :]
+    return others.count(True) / len(others)
+
+
+def _order_sums(kinds: Sequence[Rotations], numbers: Sequence[int]) -> tuple[float, float, float]:
+    """Return a stratum's hits beyond chance, their variance, and what they are if only the published order is right.
+
+    The mean and the variance are Hoeffding's, over all ways to deal the keys' positions out among the rows.
+    """
+    counts = np.array(numbers)
+    rows = counts.sum()
+    if rows < 2:
+        return 0.0, 0.0, 0.0
+    hits = np.array([kind.hits for kind in kinds], float)
+    keys = np.array([kind.key for kind in kinds])
+    keyed = np.bincount(keys, counts, hits.shape[1])
+    beyond_position = hits - counts @ hits / rows
+    residuals = beyond_position - (beyond_position @ keyed / rows)[:, None]
+    excess = counts @ beyond_position[np.arange(len(kinds)), keys]
+    variance = counts @ residuals**2 @ keyed / (rows - 1)
+    return float(excess), float(variance), float(rows - keyed @ keyed / rows)
+
+
+class _Pairs(NamedTuple):
+    """Some rows, by which of the two models has them right."""
+
+    rows: int
+    wins: int
+    losses: int
+    neither: int
+
+    @property
+    def lead(self) -> float:
+        return (self.wins - self.losses) / self.rows
+
+    @property
+    def variance_of_lead(self) -> float:
+        """Half a win and half a loss are added, so that a few rows that agree do not count as certain."""
+        rows = self.rows + 1
+        return ((self.wins + self.losses + 1) / rows - ((self.wins - self.losses) / rows) ** 2) / self.rows
+
+
+def _pairs_by_stratum(counts: Iterable[Counter[Outcome]]) -> dict[tuple[str, str], _Pairs]:
+    strata: dict[tuple[str, str], Counter[tuple[bool, bool]]] = defaultdict(Counter)
+    for outcomes in counts:
+        for outcome, count in (+outcomes).items():
+            strata[outcome.task, outcome.domain][outcome.is_right, outcome.is_reference_right] += count
+    return {
+        stratum: _Pairs(kinds.total(), kinds[True, False], kinds[False, True], kinds[False, False])
+        for stratum, kinds in strata.items()
+    }
+
+
+def _test_gap(release: str, releases: Releases, level: float) -> GapFinding:
+    """Test whether the model wins more of the rows that only one model has right on an old release than on new ones.
+
+    This is Mantel and Haenszel's test, by task and domain, against an odds ratio of exp(margin), with Sato's variance.
+    """
+    old = _pairs_by_stratum([releases.old[release]])
+    new = _pairs_by_stratum(releases.new.values())
+    strata = sorted(old.keys() & new.keys())
+    all_new = _Pairs(*(sum(new[stratum][field] for stratum in strata) for field in range(len(_Pairs._fields))))
+    margin = GAP_MARGIN + GAP_MARGIN_SLOPE * abs(log((all_new.wins + 0.5) / (all_new.losses + 0.5)))
+    by_task: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for stratum in strata:
+        excess, variance = _beyond_odds(old[stratum], new[stratum], exp(margin))
+        if variance:
+            by_task[stratum[0]].append((excess, variance))
+    widening = max(1.0, releases.design_effect, _dispersion(by_task.values()))
+    terms = [term for of_task in by_task.values() for term in of_task]
+
+    rows = sum(old[stratum].rows for stratum in strata)
+    p = 1.0
+    inflation = Metric(value=0.0, low=-1.0, high=1.0)
+    if terms:
+        p = p_above(fsum(excess for excess, _ in terms) / sqrt(widening * fsum(variance for _, variance in terms)))
+    if rows:
+        gains = []
+        variances = []
+        for stratum in strata:
+            weight = old[stratum].rows / rows
+            gains.append(weight * (old[stratum].lead - new[stratum].lead))
+            variances.append(weight**2 * (old[stratum].variance_of_lead + new[stratum].variance_of_lead))
+        inflation = _points(fsum(gains), sqrt(widening * fsum(variances)))
+    return GapFinding(
+        release=release,
+        rows=rows,
+        p=p,
+        level=level,
+        is_flagged=p <= level,
+        smallest_leak=_smallest_gap(rows, all_new, margin, widening, level) if terms else None,
+        against=sorted(releases.new),
+        inflation=inflation,
+        margin=margin,
+    )
+
+
+def _beyond_odds(old: _Pairs, new: _Pairs, odds_ratio: float) -> tuple[float, float]:
+    """Return a figure that is 0 on average if a stratum has this odds ratio, and its variance. Any cell may be 0."""
+    rows = old.wins + old.losses + new.wins + new.losses
+    if not rows:
+        return 0.0, 0.0
+    for_a_leak = old.wins * new.losses
+    against_it = old.losses * new.wins
+    spread = (old.wins + new.losses + 1) * against_it + (old.losses + new.wins + 1) * for_a_leak
+    return (for_a_leak - odds_ratio * against_it) / rows, odds_ratio * spread / rows**2
+
+
+def _dispersion(tasks: Iterable[Sequence[tuple[float, float]]]) -> float:
+    """Return how many times more the domains of a task disagree than independent rows would make them.
+
+    Published rows do not name their papers, and a domain's topics change. Both show here, and widen the variance.
+    """
+    squares = []
+    freedom = 0
+    for domains in tasks:
+        effect = fsum(excess for excess, _ in domains) / fsum(variance for _, variance in domains)
+        squares += [(excess - effect * variance) ** 2 / variance for excess, variance in domains]
+        freedom += len(domains) - 1
+    return fsum(squares) / freedom if freedom else 1.0
+
+
+def _smallest_gap(old_rows: int, new: _Pairs, margin: float, widening: float, level: float) -> float | None:
+    """Return the least inflation that is found 95% of the time, if old rows are like new ones but for a leak."""
+    new_wins = new.wins + 0.5
+    new_losses = new.losses + 0.5
+    scale = old_rows / new.rows
+    wins = scale * (new_wins + _SHARES * new.neither)
+    losses = scale * new_losses * (1 - _SHARES)
+    drifts = np.log(wins / losses) - log(new_wins / new_losses)
+    errors = np.sqrt(widening * (1 / wins + 1 / losses + 1 / new_wins + 1 / new_losses))
+    inflations = _SHARES * (new.losses + new.neither) / new.rows
+    return _first(inflations, drifts - margin >= (z_for(level) + Z_POWER) * errors)
+
+
+def _first(values: NDArray[np.float64], is_wanted: NDArray[np.bool_]) -> float | None:
+    return float(values[is_wanted][0]) if is_wanted.any() else None
+
+
+def _points(value: float, error: float) -> Metric:
+    low, middle, high = np.clip([value - Z * error, value, value + Z * error], -1, 1).tolist()
+    return Metric(value=middle, low=low, high=high)
