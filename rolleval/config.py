@@ -323,7 +323,7 @@ class ModelOptions(Options):
     same_model: bool = Field(default=False, exclude=True)
     """Vouch that the API still serves the model, or judge, whose answers are stored, whatever the check finds."""
     cutoff: LastDay | None = None
-    """The last day or month of the model's training data. A home-built snapshot then gives the gap around it."""
+    """The last day or month of the model's training data. ArxivRollBench then gives the gap around it."""
 
 
 class ServerOptions(Options):

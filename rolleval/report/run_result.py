@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from rolleval.advice import for_the_reader, next_step, option_name
+from rolleval.datasets.arxivroll import release_dates
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.models.prices import is_stated
 from rolleval.report.cells import METRIC_TITLES, interval_cells, p_value, percent, plain_percent, points, with_interval
@@ -270,7 +271,7 @@ def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_pub
         domains = result.groups["domain"].items()
         title = METRIC_TITLES.get(headline_metric(result), "acc")
         yield Table(["domain", "rows", title], [[d, f"{g.rows:,}", _acc(g)] for d, g in domains])
-        if result.papers:
+        if result.papers or "cutoff" in result.groups:
             yield from _dates_blocks(result)
     else:
         yield from _groups_blocks(result, to_publish)
@@ -316,18 +317,36 @@ def _statuses(result: BenchmarkResult) -> str:
 
 
 def _dates_blocks(result: BenchmarkResult) -> Iterator[Block]:
-    sides = [(f"{side} the cutoff", group) for side, group in reversed(result.groups.get("cutoff", {}).items())]
+    by_side = result.groups.get("cutoff", {})
+    sides = [(f"{side} the cutoff", by_side[side]) for side in ("before", "across", "after") if side in by_side]
     yield Gap()
     rows = [
         [name, f"{group.rows:,}", percent(group.metrics["acc"])]
-        for name, group in (*result.groups["month"].items(), *sides)
+        for name, group in (*result.groups.get("month", {}).items(), *sides)
     ]
     yield Table(["submitted", "rows", "acc"], rows)
     gap = result.cutoff_gap
     if gap:
         yield Line(f"Papers up to the cutoff, {gap.cutoff}, less later ones: {points(gap)} points.", "bold")
-    if not result.sample:
+    if not result.papers:
+        yield Line(release_dates_in_words(result), "dim")
+    elif not result.sample:
         yield Line(f"The intervals are clustered by paper, of which there are {result.papers:,}.", "dim")
+
+
+def release_dates_in_words(result: BenchmarkResult) -> str:
+    """Say what the sides of the cutoff rest on, for published rows, which have no dates."""
+    windows = []
+    for release in result.groups["release"]:
+        dates = release_dates(release)
+        assumed = "assumed: " if dates.is_assumed else ""
+        windows.append(f"{release} ({assumed}{dates.first:%Y-%m} to {dates.last:%Y-%m})")
+    words = f"The rows have no dates, so each counts as dated like its release's papers: {', '.join(windows)}."
+    if "across" in result.groups.get("cutoff", {}):
+        words += " A release across the cutoff is not known to be unseen, and is on neither side."
+    if result.cutoff_gap:
+        words += " Releases also differ in difficulty, so a gap alone proves nothing."
+    return words
 
 
 def _prompting(prompting: Prompting) -> str:
