@@ -21,7 +21,6 @@ from rolleval.datasets.sources import matching, no_such_subset
 from rolleval.errors import InputError, NotComparableError
 from rolleval.results import Method, ProtocolName, Record, Retry, better_sign
 from rolleval.runs.run import Run
-from rolleval.scoring.statistics import SIGNIFICANT
 from rolleval.store.files import Store
 from rolleval.text import counted
 
@@ -161,7 +160,7 @@ def losses_beyond(comparison: Comparison, delta: float) -> Iterator[str]:
     """Describe each loss of more than `delta`, on which a gate fails.
 
     A gain on old releases must not hide a loss on the newest. But that has fewer rows and so more noise, and counts
-    by itself only if its loss is clear, or if the overall figure has such a gain in it.
+    by itself only if its whole interval lies beyond `delta`, or if the overall figure has such a gain in it.
     """
     sign = better_sign(comparison.metric)
     # The margin is for rounding: 3 rows of 100 are not more than 0.03.
@@ -172,7 +171,7 @@ def losses_beyond(comparison: Comparison, delta: float) -> Iterator[str]:
             newest = overall.newest
             if newest:
                 has_old_gain = newest.old_change is not None and newest.old_change.direction == "gain"
-                if has_old_gain or newest.p_holm < SIGNIFICANT:
+                if has_old_gain or min(-sign * newest.low, -sign * newest.high) > limit:
                     changes[f"release {newest.release} of {name}"] = newest
             for rows, change in changes.items():
                 if -sign * change.value > limit:

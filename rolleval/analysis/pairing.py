@@ -20,7 +20,7 @@ from rolleval.advice import how_to_finish
 from rolleval.datasets.benchmark import PAPER
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import InputError, NotComparableError
-from rolleval.results import CONTINUOUS_METRICS, Record, better_sign, bounded_interval, is_continuous
+from rolleval.results import CONTINUOUS_METRICS, INSTRUCTION, Record, better_sign, bounded_interval, is_continuous
 from rolleval.runs.run import Run, open_run
 from rolleval.scoring.statistics import SIGNIFICANT, Cluster, continuous_difference, difference, holm, mcnemar
 from rolleval.store.files import Store
@@ -376,6 +376,10 @@ def differences_from(baseline: Run, paired: Mapping[tuple[int, str], Pairs]) -> 
         for dimension in baseline.result.benchmarks[name].groups:
             for value, group in shared.by(dimension, scores):
                 for number, pairs in of_runs.items():
+                    # A row's mean over all prompts belongs to none of them.
+                    sides = (pairs.baseline.manifest, pairs.candidate.manifest)
+                    if dimension == INSTRUCTION and any(side.prompting.all_prompts for side in sides):
+                        continue
                     by_group[Scope(number, name, dimension, value)] = replace(pairs, shared=group).difference()
     return _led_by_newest(_corrected(overall), by_group, paired) | _corrected(by_group)
 

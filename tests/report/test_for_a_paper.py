@@ -30,7 +30,8 @@ def test_csv_has_the_very_figures(evaluate, cli, store):
         ("27", overall.low)
     ]
     text = cli("compare", first.run_id, second.run_id, "--store", store, "--format", "markdown").stdout
-    assert ("| all | 27 |" in text, "RS-I is how far" in text) == (True, True)
+    assert "| all | 27 |" in text
+    assert "RS-I" not in text
 
 
 @pytest.mark.slow

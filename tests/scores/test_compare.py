@@ -120,6 +120,7 @@ def test_trend_and_robustness(evaluate, compare, tmp_path):
     )
     assert own["releases"] == {name: group.metrics["acc"].model_dump() for name, group in groups["release"].items()}
     assert "no score of m in math" in found["warnings"][0]
+    assert "RS-II/mean" in compare(result, "--public", "public.csv").stdout
     (tmp_path / "public.csv").write_text("model,domain,score\nm,cs,72\nm,math,0.85\n")
     assert "line 3: '0.85' looks like a share" in compare(result, "--public", "public.csv").stderr
     (tmp_path / "public.csv").write_text("model,domain,score\nm,cs,high\n")

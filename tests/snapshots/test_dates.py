@@ -61,7 +61,7 @@ def test_home_built_rows_stand_apart_with_intervals_by_paper(evaluate, mixed, cl
         "2026-10-14, less later ones"
         in cli("rescore", result.run_id, "--cutoff", "2026-10-14", "--store", store).stdout
     )
-    assert "every paper is from before it" in cli("rescore", "latest", "--cutoff", "2027-01", "--store", store).stdout
+    assert "known to be from after it" in cli("rescore", "latest", "--cutoff", "2027-01", "--store", store).stdout
 
 
 @pytest.mark.parametrize(("first", "second"), [((56, 70), (48, 80)), ((0, 10), (0, 20)), ((10, 10), (1, 30))])
