@@ -261,6 +261,8 @@ class BenchmarkResult(GroupResult):
     verdicts: Verdicts | None = None
     calibration: Calibration | None = None
     all_prompts: AllPrompts | None = None
+    memorised_keys: list[KeyFinding] = []
+    """The test of memorised keys on each release. It is empty if the run does not allow the test."""
     groups: dict[str, dict[str, GroupResult]]
     """The groups are listed by dimension, such as `task`, and then by value, such as `c`."""
 
@@ -268,6 +270,11 @@ class BenchmarkResult(GroupResult):
     def population(self) -> int:
         """The number of rows that the scores stand for."""
         return self.sample.population if self.sample else self.rows
+
+    @property
+    def memorised_releases(self) -> list[str]:
+        """The releases whose keys the model has been found to know."""
+        return [finding.release for finding in self.memorised_keys if finding.is_flagged and finding.release]
 
     def without_scores(self) -> "BenchmarkResult":
         """Return what an incomplete run has: the counts and `partial`, and no figure that stands for all the rows."""
@@ -287,6 +294,7 @@ class BenchmarkResult(GroupResult):
                 "letters": {},
                 "position_bias": None,
                 "calibration": None,
+                "memorised_keys": [],
                 "well_formed": None,
                 "all_prompts": None,
             }
@@ -602,6 +610,8 @@ class RunSummary(Record):
     status: Literal["complete", "incomplete"]
     metrics: dict[str, dict[str, Metric | None]]
     """Each benchmark's metrics. Those of an incomplete run are None."""
+    memorised_releases: dict[str, list[str]] = {}
+    """For each benchmark that has any, the releases whose keys the model has been found to know."""
 
 
 class PublishedLine(Record):
@@ -637,6 +647,7 @@ class CurvePoint(Record):
     """A checkpoint is tied with the best unless a paired test, corrected for all of them, tells the two apart."""
     drop: Drop | None = None
     """This is set only if the drop is more than chance."""
+    memorised_releases: list[str] = []
 
 
 class Curve(Record):

@@ -249,6 +249,7 @@ def _points(name: str, runs: dict[int, Run]) -> list[CurvePoint]:
             continuous=_continuous_metrics(name, runs[step]),
             standing="best" if step == best else standings.get(step, "not comparable"),
             drop=drops.get(step),
+            memorised_releases=runs[step].result.benchmarks[name].memorised_releases,
         )
         for step in steps
     ]

@@ -16,7 +16,7 @@ from rolleval.cli import output
 from rolleval.cli.flags import FormatFlag, JsonFlag, LeaderboardFlag, RunArgument, StoreFlag, Words
 from rolleval.errors import InputError, did_you_mean
 from rolleval.pipeline.answering.lost_answers import lost_usage
-from rolleval.report.cells import plain_percent
+from rolleval.report.cells import plain_percent, with_finding
 from rolleval.report.run_result import incomplete_notice, result_figures, result_with_state
 from rolleval.report.states import process_table, state_line
 from rolleval.report.tables import Table
@@ -190,7 +190,10 @@ def _as_row(run: RunSummary) -> list[str]:
         note = " sampled"
     # An incomplete run's missing rows count as wrong, which a bare figure would not say.
     accs = {name: metrics["acc"] for name, metrics in run.metrics.items() if run.complete}
-    scores = [f"{name} {plain_percent(acc.value) if acc else 'unscored'}{note}" for name, acc in accs.items()]
+    scores = []
+    for name, acc in accs.items():
+        score = f"{name} {plain_percent(acc.value) if acc else 'unscored'}{note}"
+        scores.append(with_finding(score, run.memorised_releases.get(name, [])))
     ways = [excerpt(run.protocol.title, 30), str(run.method)]
     if run.constrained:
         ways.append("constrained")

@@ -45,7 +45,7 @@ from rolleval.pipeline.attempt import Placement, Purpose
 from rolleval.pipeline.prepare import check_resumable, draft_run, join_run, record_run, run_to_rescore
 from rolleval.pipeline.runner import Runner
 from rolleval.processes.runtime import on_a_thread, use_one_heap
-from rolleval.report.cells import percent
+from rolleval.report.cells import finding_note, percent
 from rolleval.report.run_result import extent_note
 from rolleval.results import Notice
 from rolleval.runs.run import Run, open_run
@@ -256,7 +256,9 @@ def _run_attempt(
         return evaluating.ending_for(result, attempt)
     scores = []
     for name, figures in result.benchmarks.items():
-        notes = ", ".join(filter(None, [result.method, extent_note(result, figures)]))
+        notes = ", ".join(
+            filter(None, [result.method, extent_note(result, figures), finding_note(figures.memorised_releases)])
+        )
         scores.append(f"{name}: acc {percent(figures.metrics['acc'])} ({notes})")
     return Completed(message=". ".join(scores))
 

@@ -279,7 +279,7 @@ def can_be_rebuilt(run: Run) -> bool:
     if has_lowered_limit and any(figures.truncated for figures in stored.values()):
         return False
     rebuilt = benchmark_results(run, scores)
-    return all(_outcome(rebuilt[name]) == _outcome(figures) for name, figures in stored.items())
+    return all(_outcome(rebuilt[name], figures) == _outcome(figures, figures) for name, figures in stored.items())
 
 
 def _lacks_replies(figures: BenchmarkResult) -> bool:
@@ -287,8 +287,10 @@ def _lacks_replies(figures: BenchmarkResult) -> bool:
     return bool(figures.rejected or figures.failed or (verdicts and (verdicts.judge_failed or verdicts.missing)))
 
 
-def _outcome(figures: BenchmarkResult) -> object:
-    """Return the figures that follow from the samples alone, which leaves out the intervals."""
+def _outcome(figures: BenchmarkResult, stored: BenchmarkResult) -> object:
+    """Return the figures that follow from the samples alone, without intervals and metrics that `stored` lacks."""
     counts = figures.model_dump(include={"samples", "answered", "unparsed", "truncated", "rejected", "failed"})
-    values = {name: round(metric.value, 9) for name, metric in figures.metrics.items() if metric}
+    values = {
+        name: round(metric.value, 9) for name, metric in figures.metrics.items() if metric and name in stored.metrics
+    }
     return counts, values, figures.verdicts

@@ -1,7 +1,7 @@
 """Build a run's result, with its metrics and its bill."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -14,7 +14,7 @@ from rolleval.pipeline.answering.model_check import check_warnings, model_check_
 from rolleval.pipeline.answering.plan import Plan
 from rolleval.pipeline.answering.spending import bill_and_compact
 from rolleval.pipeline.selection import next_stage
-from rolleval.results import BenchmarkResult, JudgeResult, RunResult, StopReason, Usage, lack_answers
+from rolleval.results import BenchmarkResult, JudgeResult, KeyFinding, RunResult, StopReason, Usage, lack_answers
 from rolleval.runs.run import Run
 from rolleval.scoring.reply_reader import READER_VERSION
 from rolleval.scoring.samples import PartialScores, UsedAnswers, benchmark_results
@@ -74,7 +74,8 @@ def save_result(
         newest = datetime.fromtimestamp(plan.reused_between[1] / 1e6, UTC)
     check = model_check_of(run, run.model, plan.reused_between[0] if plan.reused_between else None)
     judge = _judge_result(run, scores, control)
-    warnings = score_warnings(run, benchmarks, evidence, has_every_answer=not lacks_answers, has_scores=complete)
+    warnings = list(_finding_warnings(run, benchmarks)) if complete else []
+    warnings += score_warnings(run, benchmarks, evidence, has_every_answer=not lacks_answers, has_scores=complete)
     warnings += check_warnings(run.model, check)
     if run.judge and judge:
         warnings += check_warnings(run.judge, judge.model_check)
@@ -111,6 +112,22 @@ def save_result(
     result = runs.with_totals(result, run.manifest)
     runs.save_result(run.store, run.scoring_config, run.manifest, result)
     return result
+
+
+def _finding_warnings(run: Run, benchmarks: Mapping[str, BenchmarkResult]) -> Iterator[str]:
+    command = runs.command_for("contamination", run.id, run.store.uri)
+    for name, figures in benchmarks.items():
+        leaks = [_leak_in_words(finding) for finding in figures.memorised_keys if finding.is_flagged]
+        if leaks:
+            yield (
+                f"The score on {name} is contaminated: the model has memorised the keys of {' and of '.join(leaks)}. "
+                f"For the evidence and the score on clean rows: {command}"
+            )
+
+
+def _leak_in_words(finding: KeyFinding) -> str:
+    share = finding.leaked_share
+    return f"about {share.value:.1%} [{share.low:.1%}, {share.high:.1%}] of the cloze rows in {finding.release}"
 
 
 def _refuse_thinking_alone(benchmarks: Mapping[str, BenchmarkResult], evidence: Evidence) -> None:

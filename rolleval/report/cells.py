@@ -1,5 +1,6 @@
 """Format scores for a table's cells and for sentences."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from rolleval.results import BITS_PER_BYTE, Metric
@@ -8,6 +9,8 @@ METRIC_TITLES = {
     "acc_subset_mean": "mean over subsets",
     "acc_all_rotations": "right under all rotations",
     "protocol_score": "the protocol's score",
+    "valid_acc": "acc over replies that are not empty",
+    "coverage": "replies that are not empty",
     "right_probability": "probability of the key",
     "letter_mass": "probability on the letters",
     BITS_PER_BYTE: "bits per byte",
@@ -47,6 +50,15 @@ def points(change: Estimate, metric: str = "acc") -> str:
 
 def plain_percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:.1f}"
+
+
+def finding_note(memorised_releases: Sequence[str]) -> str:
+    """Say, for the place beside a score, that the model knows these releases' keys. Without any, it is empty."""
+    return f"contaminated: {', '.join(memorised_releases)}" if memorised_releases else ""
+
+
+def with_finding(score: str, memorised_releases: Sequence[str]) -> str:
+    return f"{score} ({finding_note(memorised_releases)})" if memorised_releases else score
 
 
 def p_value(p: float) -> str:

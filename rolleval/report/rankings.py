@@ -11,6 +11,7 @@ from rolleval.report.cells import (
     percent,
     plain_percent,
     points,
+    with_finding,
     with_interval,
 )
 from rolleval.report.tables import Block, Cell, Gap, Heading, Line, Table, failure_lines, warning_lines
@@ -77,6 +78,14 @@ def leaderboard_blocks(board: Leaderboard, most_releases: int | None = _MOST_REL
     for curve in board.curves:
         yield Gap()
         yield from curve_blocks(curve, date)
+    for entry in board.ranked:
+        for benchmark, score in entry.benchmarks.items():
+            if score.memorised_releases:
+                yield Line(
+                    f"{entry.name} has memorised keys of {benchmark}, which inflates its score. "
+                    f"`rolleval contamination {entry.run_id}` says more.",
+                    "yellow",
+                )
     behind = [entry.name for entry in board.entries if entry.is_behind]
     if behind:
         yield Line(f"Behind, with the scores of an earlier run, and so not ranked: {', '.join(behind)}.", "yellow")
@@ -97,7 +106,10 @@ def _entry_row(entry: Entry, score: Score, names_protocol: bool) -> RankedRow:
         notes.append("behind")
     label = excerpt(entry.name, 60) + (f" ({', '.join(notes)})" if notes else "")
     by_release = {release: percent(acc) for release, acc in score.releases.items()}
-    return RankedRow(label, by_release | {"rows": f"{score.rows:,}", "all": percent(score.acc)})
+    return RankedRow(
+        label,
+        by_release | {"rows": f"{score.rows:,}", "all": with_finding(percent(score.acc), score.memorised_releases)},
+    )
 
 
 def leaderboard_figures(board: Leaderboard) -> Table:
@@ -107,10 +119,15 @@ def leaderboard_figures(board: Leaderboard) -> Table:
         state = "behind" if entry.is_behind else "current"
         about = [entry.name, state, entry.run_id, entry.protocol.title, entry.method]
         for name, score in entry.benchmarks.items():
-            rows.append([*about, name, "all", score.rows, *interval_cells(score.acc)])
-            rows += [[*about, name, release, None, *interval_cells(acc)] for release, acc in score.releases.items()]
+            rows.append(
+                [*about, name, "all", score.rows, *interval_cells(score.acc), " ".join(score.memorised_releases)]
+            )
+            for release, acc in score.releases.items():
+                memorised = release if release in score.memorised_releases else ""
+                rows.append([*about, name, release, None, *interval_cells(acc), memorised])
     rows += [[model.name, "unfinished", model.run_id] for model in board.without_scores]
     header = ["model", "state", "run_id", "protocol", "method", "benchmark", "release", "rows", "acc", "low", "high"]
+    header.append("memorised_releases")
     as_of = board.updated_at.isoformat(timespec="seconds")
     dated = [[*row, *[None] * (len(header) - len(row)), as_of] for row in rows]
     return Table([*header, "as_of"], dated)
@@ -205,7 +222,8 @@ def curve_blocks(curve: Curve, date: str = "") -> Iterator[Block]:
     yield Heading(f"{curve.series} on {curve.benchmark}. {asked}{date}")
     rows = []
     for point in curve.points:
-        cells = {"acc": percent(point.acc)} | {title: percent(acc) for title, acc in point.tasks.items()}
+        cells = {"acc": with_finding(percent(point.acc), point.memorised_releases)}
+        cells |= {title: percent(acc) for title, acc in point.tasks.items()}
         if curve.method == "text":
             cells[METRIC_TITLES[BITS_PER_BYTE]] = with_interval(point.continuous.get(BITS_PER_BYTE), BITS_PER_BYTE)
         standing = f"{point.standing}, dropped" if point.drop else point.standing
@@ -222,7 +240,8 @@ def verdict_on(curve: Curve) -> str:
     best = curve.best
     tied = [f"{point.step:,}" for point in curve.points if point.standing == "tied"]
     others = f"{len(tied)} others" if len(tied) > _MOST_TIES_NAMED else ", ".join(tied) or "none"
-    return f"The best is step {best.step:,}, with acc {percent(best.acc)}. Tied with it: {others}."
+    acc = with_finding(percent(best.acc), best.memorised_releases)
+    return f"The best is step {best.step:,}, with acc {acc}. Tied with it: {others}."
 
 
 def standing_in_words(point: CurvePoint) -> str:

@@ -6,7 +6,16 @@ from rolleval.advice import for_the_reader, next_step, option_name
 from rolleval.datasets.arxivroll import release_dates
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.models.prices import is_stated
-from rolleval.report.cells import METRIC_TITLES, interval_cells, p_value, percent, plain_percent, points, with_interval
+from rolleval.report.cells import (
+    METRIC_TITLES,
+    interval_cells,
+    p_value,
+    percent,
+    plain_percent,
+    points,
+    with_finding,
+    with_interval,
+)
 from rolleval.report.states import process_table, state_line
 from rolleval.report.tables import Block, Cell, Gap, Heading, Line, Table, warning_lines
 from rolleval.results import (
@@ -152,7 +161,7 @@ def result_with_state(result: RunResult, *, to_publish: bool = False) -> Iterato
 def result_figures(result: RunResult) -> Table:
     """Lay a result out for CSV: one figure to a row, as a share with its interval. An incomplete run has none."""
     header = ["model", "run_id", "protocol", "method", "benchmark", "dimension", "group", "rows", "metric"]
-    header += ["value", "low", "high"]
+    header += ["value", "low", "high", "memorised_releases"]
     if not result.complete:
         return Table(header, [])
     run = [result.label, result.run_id, result.protocol.title, result.method]
@@ -162,7 +171,8 @@ def result_figures(result: RunResult) -> Table:
         for dimension, groups in dimensions.items():
             for value, group in groups.items():
                 for metric, estimate in group.metrics.items():
-                    rows.append([*run, name, dimension, value, group.rows, metric, *interval_cells(estimate)])
+                    cells = [*interval_cells(estimate), " ".join(benchmark.memorised_releases)]
+                    rows.append([*run, name, dimension, value, group.rows, metric, *cells])
     return Table(header, rows)
 
 
@@ -231,13 +241,14 @@ def price_line(price: Price) -> str:
 def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_publish: bool) -> Iterator[Block]:
     figures = {m: f"{METRIC_TITLES.get(m, m)} {with_interval(value, m)}" for m, value in result.metrics.items()}
     continuous = [figures.pop(metric) for metric in CONTINUOUS_METRICS[run.method]]
-    first = figures.pop(headline_metric(result))
+    of_replies = [figures.pop(metric) for metric in ("valid_acc", "coverage") if metric in figures]
+    first = with_finding(figures.pop(headline_metric(result)), result.memorised_releases)
     headline = "   ".join([first, *figures.values()])
     if run.limit or run.retry:
         headline += f"   ({extent_note(run, result)})"
     yield Line(headline, "bold cyan")
-    if continuous:
-        yield Line("   ".join(continuous))
+    if continuous or of_replies:
+        yield Line("   ".join([*continuous, *of_replies]))
     beside = {"chance": result.chance, "ceiling": result.ceiling} if result.scored else {}
     if result.scored and run.prompting.rotate:
         beside["position bias"] = result.position_bias
@@ -394,6 +405,9 @@ def _releases_blocks(result: BenchmarkResult, task_names: Mapping[str, str]) -> 
         [release, *(_acc(groups["release_task"].get(f"{release}_{task}")) for task in tasks), _acc(group)]
         for release, group in groups["release"].items()
     ]
+    for row in rows:
+        if row[0] in result.memorised_releases:
+            row[0] += " (contaminated)"
     if len(rows) > 1:
         rows.append(["all", *(_acc(groups["task"][task]) for task in tasks), _acc(result)])
     columns = [*(groups["task"][task] for task in tasks), result]

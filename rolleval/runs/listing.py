@@ -61,6 +61,9 @@ class ListedRun:
             complete=is_complete,
             status="complete" if is_complete else "incomplete",
             metrics={name: benchmark.metrics for name, benchmark in figures.items()},
+            memorised_releases={
+                name: own.memorised_releases for name, own in figures.items() if own.memorised_releases
+            },
         )
 
 

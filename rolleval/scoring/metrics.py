@@ -32,6 +32,7 @@ from rolleval.results import (
     Verdicts,
     bounded_interval,
 )
+from rolleval.scoring.memorised_keys import KeyTally
 from rolleval.scoring.scorers import SampleScore, share_metrics
 from rolleval.scoring.statistics import (
     Cluster,
@@ -103,6 +104,7 @@ class Tally:
     unasked: int = 0
     confidences: Counter[tuple[int, bool]] = field(default_factory=Counter)
     """The number of samples by the probability of the model's choice, in thousandths, and by whether it was right."""
+    keys: KeyTally = field(default_factory=KeyTally)
     prompt_cells: Counter[Cell] = field(default_factory=Counter)
     """Under `--all-prompts`, each row counts here once for each prompt, with its samples under that one alone."""
     reworded_rows: Counter[RewordedRow] = field(default_factory=Counter)
@@ -171,6 +173,11 @@ def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) ->
         groups=groups,
         **_figures(benchmark, cells, wanted, bool(by_subject) or benchmark.layout.has_subsets, sampled_share),
     )
+
+
+def has_valid_acc(benchmark: Benchmark, aggregation: Aggregation, method: Method) -> bool:
+    """Tell whether a run is scored as by ArxivRollBench's authors, whose site leaves out empty replies."""
+    return bool(benchmark.tasks) and aggregation == "tasks" and method == "generate"
 
 
 def row_score(scores: Sequence[SampleScore], repeats: int = 1) -> RowScore:
@@ -369,6 +376,8 @@ def _figures(
         names.append("judge_score")
     if wanted.is_rotated:
         names.append("acc_all_rotations")
+    if has_valid_acc(benchmark, wanted.aggregation, wanted.method):
+        names += ["valid_acc", "coverage"]
     metrics: dict[str, Metric | None] = {}
     for name in names:
         rows = _metric_rows(cells, name, sampled_share)

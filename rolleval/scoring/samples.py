@@ -23,12 +23,13 @@ from rolleval.results import INSTRUCTION, BenchmarkResult, Sample
 from rolleval.runs.prompts import Prompts, Shard
 from rolleval.runs.run import Run
 from rolleval.scoring.judge import JudgeOutcome, JudgePrompts
-from rolleval.scoring.metrics import Cell, Tally, Wanted, reworded_row, row_score, summarise
+from rolleval.scoring.memorised_keys import KeyTally, find_memorised_keys, shows_marked_rows
+from rolleval.scoring.metrics import Cell, Tally, Wanted, has_valid_acc, reworded_row, row_score, summarise
 from rolleval.scoring.scorers import SampleScore, scorer_for
 from rolleval.scoring.symptoms import Symptoms
 from rolleval.store import parquet, runs
 from rolleval.store.answer_files import AnswerSource, OnDamage, StoredAnswers
-from rolleval.store.answers import Answer, Partition, ServerReport, lowered_limit
+from rolleval.store.answers import Answer, Partition, ServerReport, is_blank, lowered_limit
 from rolleval.store.parquet import in_chunks, text_bytes
 from rolleval.store.run_tables import unscored_where
 
@@ -112,6 +113,7 @@ class _ScoredRow(NamedTuple):
 def benchmark_results(run: Run, scores: Sequence[PartialScores]) -> dict[str, BenchmarkResult]:
     manifest = run.manifest
     results = {}
+    picks = {}
     for selected in manifest.benchmarks:
         benchmark = benchmark_named(selected.name)
         tallies = [of_subset.tallies[selected.name] for of_subset in scores if selected.name in of_subset.tallies]
@@ -128,6 +130,10 @@ def benchmark_results(run: Run, scores: Sequence[PartialScores]) -> dict[str, Be
             cutoff=run.scoring_config.cutoff,
         )
         results[selected.name] = summarise(benchmark, tallies, wanted)
+        picks[selected.name] = KeyTally.total([tally.keys for tally in tallies]).counts()
+    # The benchmarks are tested together, since they share the chance of a false finding.
+    for name, findings in find_memorised_keys(picks).items():
+        results[name] = results[name].model_copy(update={"memorised_keys": findings})
     return results
 
 
@@ -203,6 +209,9 @@ class _ShardScorer:
         manifest = self._run.manifest
         scorer = scorer_for(benchmark, shard.subset, manifest.protocol, manifest.settings)
         scores = [scorer(prompt.row, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+        if has_valid_acc(benchmark, manifest.protocol.aggregation, manifest.settings.method):
+            scores = list(map(_with_valid_acc, scores, answers))
+        self._note_picks(shard, prompts, scores)
         self._note_usage(shard, chunk)
         tally.unasked += answers.count(None)
         self._note_symptoms(shard, prompts, answers, scores)
@@ -261,6 +270,23 @@ class _ShardScorer:
 
     def _is_still_to_ask(self, answer: Answer | None) -> bool:
         return answer is None or (answer.outcome == "failed" and not self._run.accepts_failed)
+
+    def _note_picks(self, shard: Shard, prompts: Sequence[Prompt], scores: Sequence[SampleScore]) -> None:
+        """Count what the test of memorised keys needs: the first answer to each row in its published order."""
+        manifest = self._run.manifest
+        benchmark = benchmark_named(shard.benchmark)
+        if not shard.is_plain:
+            return
+        if not shows_marked_rows(benchmark, shard.subset, manifest.protocol, manifest.settings.method):
+            return
+        rows = [prompt.row for prompt in prompts]
+        if self._run.scoring_config.keys:
+            # Only the published keys were drawn by lot. A corrected one may have been chosen by this model's answer.
+            published = self._prompts.rows(shard)
+            rows = [published[prompt.index][0] for prompt in prompts]
+        tally = self.scores.tallies[shard.benchmark].keys
+        for row, prompt, score in zip(rows, prompts, scores, strict=True):
+            tally.add(shard.subset, row, prompt.row_hash, score.answer)
 
     def _note_usage(self, shard: Shard, chunk: list[_Asked]) -> None:
         """Count each answer and verdict once, however many rows rest on it."""
@@ -330,6 +356,15 @@ class _ShardScorer:
         elif outcome.score is None and outcome.last_verdict:
             self.scores.note(outcome.status, outcome.last_verdict.error or outcome.last_verdict.reply)
         return score if outcome.score is None else score._replace(values={**score.values, "judge_score": outcome.score})
+
+
+def _with_valid_acc(score: SampleScore, answer: Answer | None) -> SampleScore:
+    """Add `coverage` to a score, and `valid_acc` too if the reply is not empty."""
+    if not score.values:
+        return score
+    if answer is None or is_blank(answer.reply):
+        return score._replace(values={**score.values, "coverage": 0.0})
+    return score._replace(values={**score.values, "coverage": 1.0, "valid_acc": score.values["acc"]})
 
 
 def _note_confidences(tally: Tally, scores: Iterable[SampleScore]) -> None:

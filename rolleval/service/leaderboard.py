@@ -401,7 +401,13 @@ def _standing(manifest: Manifest, result: RunResult) -> Standing:
 
 def _score(figures: BenchmarkResult) -> Score:
     releases = accs_of(figures.groups.get("release", {}))
-    return Score(title=figures.title, rows=figures.rows, acc=figures.metrics["acc"], releases=releases)
+    return Score(
+        title=figures.title,
+        rows=figures.rows,
+        acc=figures.metrics["acc"],
+        releases=releases,
+        memorised_releases=figures.memorised_releases,
+    )
 
 
 def _revisions(manifests: list[Manifest]) -> dict[str, list[str]]:

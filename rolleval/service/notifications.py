@@ -8,7 +8,7 @@ from itertools import pairwise
 from rolleval.analysis.comparison import compare
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import InputError, MissingFileError
-from rolleval.report.cells import percent, points
+from rolleval.report.cells import percent, points, with_finding
 from rolleval.results import BenchmarkResult, Curve, Metric, Notice, accs_of
 from rolleval.runs.run import open_run
 from rolleval.scoring.statistics import SIGNIFICANT, mean_gap
@@ -78,7 +78,11 @@ def _finished_snapshots(known: dict[str, list[str]], board: Leaderboard) -> Iter
         lines = []
         for release in sorted(added):
             lines.append(f"{release}: {counted(so_far[release], 'subset')} so far, {added[release]} new or changed.")
-            lines += [f"  {model}: {percent(s.releases[release])}" for model, s in scores if release in s.releases]
+            for model, score in scores:
+                if release in score.releases:
+                    lines.append(
+                        f"  {model}: {with_finding(percent(score.releases[release]), score.memorised_releases)}"
+                    )
         subject = f"New scores on {name} {', '.join(sorted(added))}"
         yield Notice(event="snapshot", subject=subject, text="\n".join(lines))
 

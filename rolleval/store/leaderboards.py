@@ -12,6 +12,7 @@ class Score(Record):
     rows: int
     acc: Metric | None
     releases: dict[str, Metric] = {}
+    memorised_releases: list[str] = []
 
 
 class Standing(Record):

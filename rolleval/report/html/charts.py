@@ -54,6 +54,15 @@ SERIES = 8
 
 _MARKERS = "osD^vPX*"
 _ROW_HEIGHT = 22
+_MEMORISED = "memorised keys"
+_RING: dict[str, Any] = {
+    "marker": "o",
+    "markersize": 14,
+    "fillstyle": "none",
+    "linestyle": "none",
+    "color": COLOURS["ink"],
+    "clip_on": False,
+}
 
 Series = Mapping[str, Mapping[str, Estimate | None]]
 """The estimates to draw, by the series' name and then by their label on the axis."""
@@ -184,27 +193,54 @@ def intervals(
     return _svg(title, draw, height, CHAR_WIDTH * max(map(len, ticks)) + 14, legend)
 
 
-def trend(title: str, series: Series, chance: float | None = None, cutoff_at: float | None = None) -> Markup:
-    """Draw each series over time. `cutoff_at` is the position of a vertical line, counted in steps of the axis."""
+def trend(
+    title: str,
+    series: Series,
+    chance: float | None = None,
+    cutoffs: Mapping[str, float] = {},
+    memorised: Mapping[str, Sequence[str]] = {},
+) -> Markup:
+    """Draw each series over time.
+
+    `cutoffs` has a series' cutoff, counted in steps of the axis, and `memorised` its steps whose keys the model knows.
+    """
     steps = sorted({step for estimates in series.values() for step in estimates})
+    has_one_cutoff = cutoffs.keys() == series.keys() and len(set(cutoffs.values())) == 1
 
     def draw(axes: Axes) -> None:
         for number, (name, estimates) in enumerate(series.items()):
             shift = (number - (len(series) - 1) / 2) * min(0.05, 0.3 / len(series))
             points = _shifted([estimates.get(step) for step in steps], shift)
             _plot(axes, number, name, points, is_vertical=True)
+            flagged = [estimates.get(step) if step in memorised.get(name, ()) else None for step in steps]
+            for position, estimate in _shifted(flagged, shift):
+                axes.plot(position, 100 * estimate.value, label=_MEMORISED, **_RING)
+            if name in cutoffs and not has_one_cutoff:
+                colour = COLOURS[f"s{number % SERIES}"]
+                axes.axvline(cutoffs[name] + shift / 2, color=colour, linewidth=1.6, linestyle=":")
         if chance is not None:
             axes.axhline(100 * chance, color=COLOURS["muted"], linewidth=1, linestyle="--", label="chance")
-        if cutoff_at is not None:
-            axes.axvline(cutoff_at, color=COLOURS["muted"], linewidth=1.2, linestyle=":", label="cutoff")
+        cutoff_style: dict[str, Any] = {
+            "color": COLOURS["muted"],
+            "linewidth": 1.6,
+            "linestyle": ":",
+            "label": "cutoff",
+        }
+        if has_one_cutoff:
+            axes.axvline(max(cutoffs.values()), **cutoff_style)
+        elif cutoffs:
+            # Each series has a line in its own colour, and this empty one stands for them in the legend.
+            axes.plot([], [], **cutoff_style)
         every = -(-len(steps) // 4)
         axes.set_xticks(range(0, len(steps), every), [excerpt(step, 10) for step in steps[::every]])
         axes.set_xlim(-0.55, len(steps) - 0.45)
         _percent_axis(axes, "acc, percent")
 
     legend = _legend(series, chance)
-    if cutoff_at is not None:
+    if cutoffs:
         legend.append("cutoff")
+    if any(memorised.values()):
+        legend.append(_MEMORISED)
     return _svg(title, draw, 170, 58, legend)
 
 

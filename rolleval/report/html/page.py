@@ -22,7 +22,13 @@ from rolleval.report import cells, states
 from rolleval.report.comparison import leading_change, old_change_in_words, verdict_on_change
 from rolleval.report.html import charts, views
 from rolleval.report.rankings import leaderboard_runs, standing_in_words, verdict_on
-from rolleval.report.run_result import extent_note, partial_score, prompt_findings, ways_of_asking
+from rolleval.report.run_result import (
+    extent_note,
+    partial_score,
+    prompt_findings,
+    release_dates_in_words,
+    ways_of_asking,
+)
 from rolleval.results import STATUSES, Curve
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT
@@ -237,6 +243,8 @@ def _environment() -> Environment:
         leading_change=leading_change,
         old_change_in_words=old_change_in_words,
         extent_note=extent_note,
+        finding_note=cells.finding_note,
+        release_dates_in_words=release_dates_in_words,
         command_for=command_for,
         states=states,
         next_step=next_step,

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from calendar import monthrange
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
@@ -16,6 +15,7 @@ from markupsafe import Markup
 from rolleval.analysis.audit import count_faults, scored_shards, sum_counts
 from rolleval.analysis.standings import FINE_DIMENSIONS, MOST_GROUPS, Change, Placing, Standings
 from rolleval.config import RunConfig, flag_of
+from rolleval.datasets.arxivroll import release_dates
 from rolleval.datasets.benchmark import Row
 from rolleval.datasets.catalog import benchmark_named, is_built_in
 from rolleval.errors import RollevalError
@@ -89,7 +89,7 @@ def heat_maps(name: str, figures: BenchmarkResult) -> list[HeatMap]:
     return maps
 
 
-def trend_over_releases(name: str, figures: BenchmarkResult) -> Markup:
+def trend_over_releases(name: str, figures: BenchmarkResult, cutoff: date | None) -> Markup:
     series = {"all rows": _accs(figures.groups["release"])}
     titles = benchmark_named(name).tasks if len(figures.groups["task"]) > 1 else {}
     for task, title in titles.items():
@@ -100,7 +100,20 @@ def trend_over_releases(name: str, figures: BenchmarkResult) -> Markup:
         }
         if by_release:
             series[title] = _accs(by_release)
-    return charts.trend("Accuracy over releases", series, figures.chance)
+    cutoffs = dict.fromkeys(series, _position_of(cutoff, sorted(figures.groups["release"]))) if cutoff else {}
+    memorised = {"all rows": figures.memorised_releases}
+    return charts.trend("Accuracy over releases", series, figures.chance, cutoffs, memorised)
+
+
+def _position_of(cutoff: date, steps: Sequence[str]) -> float:
+    """Place a day on an axis of releases or months, where each one's days reach half a step to either side of it."""
+    for index, step in enumerate(steps):
+        # The month 2026-09 has the days of the release 2026m09.
+        dates = release_dates(step.replace("-", "m"))
+        if cutoff < dates.last:
+            days_known = max(0, (cutoff - dates.first).days + 1)
+            return index - 0.5 + days_known / ((dates.last - dates.first).days + 1)
+    return len(steps) - 0.5
 
 
 def by_month(figures: BenchmarkResult, cutoff: date | None) -> Markup:
@@ -108,11 +121,9 @@ def by_month(figures: BenchmarkResult, cutoff: date | None) -> Markup:
     known = _accs(figures.groups["month"])
     first, last = (12 * int(month[:4]) + int(month[5:]) - 1 for month in (min(known), max(known)))
     months = [f"{number // 12:04d}-{number % 12 + 1:02d}" for number in range(first, last + 1)]
-    cutoff_at = None
-    if cutoff and min(known) <= f"{cutoff:%Y-%m}" <= max(known):
-        cutoff_at = months.index(f"{cutoff:%Y-%m}") - 0.5 + cutoff.day / monthrange(cutoff.year, cutoff.month)[1]
+    cutoffs = {"all rows": _position_of(cutoff, months)} if cutoff else {}
     series = {"all rows": {month: known.get(month) for month in months}}
-    return charts.trend("Accuracy by month of submission", series, figures.chance, cutoff_at)
+    return charts.trend("Accuracy by month of submission", series, figures.chance, cutoffs)
 
 
 def breakdowns(name: str, figures: BenchmarkResult) -> list[Breakdown]:
@@ -195,15 +206,19 @@ def changes_by_group(benchmark: str, change: Change, label: str) -> Markup:
     return charts.intervals(f"{label} less the baseline", {label: {"all rows": change.overall, **rows}}, is_change=True)
 
 
-def trends(table: Standings, labels: Sequence[str], dimension: str) -> Markup | None:
+def trends(table: Standings, runs: Sequence[Run], labels: Sequence[str], dimension: str) -> Markup | None:
     if not benchmark_named(table.benchmark).tasks:
         return None
-    series = {
-        labels[placing.number]: _accs(placing.figures.groups[dimension]) for placing in table.placings[: charts.SERIES]
-    }
-    if len({step for accs in series.values() for step in accs}) < 2:
+    drawn = {labels[placing.number]: placing for placing in table.placings[: charts.SERIES]}
+    series = {label: _accs(placing.figures.groups[dimension]) for label, placing in drawn.items()}
+    steps = sorted({step for accs in series.values() for step in accs})
+    if len(steps) < 2:
         return None
-    return charts.trend(f"Each run's accuracy by {dimension}", series, table.placings[0].figures.chance)
+    days = {label: runs[placing.number].scoring_config.cutoff for label, placing in drawn.items()}
+    cutoffs = {label: _position_of(day, steps) for label, day in days.items() if day}
+    memorised = {label: placing.figures.memorised_releases for label, placing in drawn.items()}
+    chance = table.placings[0].figures.chance
+    return charts.trend(f"Each run's accuracy by {dimension}", series, chance, cutoffs, memorised)
 
 
 def by_step(curve: Curve) -> list[Markup]:

@@ -85,6 +85,7 @@ class ListedScore(NamedTuple):
     benchmark: str
     acc: Metric | None
     extent: str
+    memorised_releases: Sequence[str]
 
 
 class RunLine(NamedTuple):
@@ -182,7 +183,7 @@ def _row(run: ListedRun) -> RunLine:
         done=result.done,
         dollars=result.dollars,
         scores=[
-            ListedScore(name, figures.metrics["acc"], extent_note(result, figures))
+            ListedScore(name, figures.metrics["acc"], extent_note(result, figures), figures.memorised_releases)
             for name, figures in result.benchmarks.items()
             if result.complete
         ],
