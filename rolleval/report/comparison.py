@@ -1,10 +1,10 @@
 """Lay out a comparison of runs as tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rolleval.analysis.comparison import BenchmarkDifference, Comparison, Flip
 from rolleval.analysis.pairing import Difference, OverallDifference
-from rolleval.analysis.standings import FINE_DIMENSIONS
+from rolleval.analysis.standings import FINE_DIMENSIONS, Standings
 from rolleval.report.cells import (
     figure,
     interval_cells,
@@ -87,6 +87,25 @@ def old_change_in_words(overall: OverallDifference) -> str | None:
         return f"The {change.direction} is clear on older releases ({releases}), but the newest cannot confirm it."
     suspect = "this run's model" if change.direction == "gain" else "the baseline's model"
     return f"The {change.direction} lies only in older releases ({releases}), which {suspect} may have been trained on."
+
+
+def leads_on_old_releases(table: Standings, labels: Sequence[str]) -> list[str]:
+    """Say which ranks, which count every release, rest on a lead that the newest release does not show."""
+    if table.baseline is None:
+        return []
+    trailing: dict[int, list[str]] = {}
+    for change in table.changes:
+        newest = change.overall.newest if isinstance(change.overall, OverallDifference) else None
+        if not (newest and newest.old_change and newest.old_change.is_only_there):
+            continue
+        if newest.old_change.direction == "gain":
+            trailing.setdefault(change.number, []).append(labels[table.baseline])
+        else:
+            trailing.setdefault(table.baseline, []).append(labels[change.number])
+    return [
+        f"{labels[number]} leads {', '.join(others)} only on older releases, which it may have been trained on."
+        for number, others in trailing.items()
+    ]
 
 
 def _differences_blocks(overall: BenchmarkDifference, metric: str) -> Iterator[Block]:

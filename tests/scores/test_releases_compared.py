@@ -62,6 +62,7 @@ def test_the_verdict_goes_by_the_newest_release(run, cli, store):
     assert "older releases" not in better
 
     page = cli("report", "honest", "leaked", "--store", store, "--output=-").stdout
+    assert "leaked leads honest only on older releases" in page
     assert "<b>leaked</b>: no clear difference, +0.0" in page
     assert "The gain lies only in older releases (2024b)" in page
 

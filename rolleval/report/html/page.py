@@ -19,7 +19,7 @@ from rolleval.analysis.excerpts import Excerpts, Sample, SampleId, groups_of
 from rolleval.analysis.standings import curves_of, standings_of
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.report import cells, states
-from rolleval.report.comparison import leading_change, old_change_in_words, verdict_on_change
+from rolleval.report.comparison import leading_change, leads_on_old_releases, old_change_in_words, verdict_on_change
 from rolleval.report.html import charts, views
 from rolleval.report.rankings import leaderboard_runs, standing_in_words, verdict_on
 from rolleval.report.run_result import (
@@ -241,6 +241,7 @@ def _environment() -> Environment:
         verdict_on=verdict_on,
         verdict_on_change=verdict_on_change,
         leading_change=leading_change,
+        leads_on_old_releases=leads_on_old_releases,
         old_change_in_words=old_change_in_words,
         extent_note=extent_note,
         finding_note=cells.finding_note,
