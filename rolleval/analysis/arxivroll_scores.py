@@ -137,6 +137,7 @@ def _lines_of(result: RunResult) -> Iterator[tuple[str, PublishedLine, list[str]
                     means[task] = mean.value
             subsets = sum(subset.startswith(f"{release}_") for subset in figures.groups["subset"])
             doubts = {
+                "is contaminated: it has memorised keys of this release.": release in figures.memorised_releases,
                 f"was asked under the protocol {result.protocol.name}, which is not the authors'. Its place says "
                 "little.": "protocol_score" not in figures.metrics,
                 f"has only {subsets} of the {_SUBSETS_A_RELEASE} subsets.": subsets < _SUBSETS_A_RELEASE,

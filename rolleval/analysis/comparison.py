@@ -22,6 +22,7 @@ from rolleval.errors import InputError, NotComparableError
 from rolleval.results import Method, ProtocolName, Record, Retry, better_sign
 from rolleval.runs.run import Run
 from rolleval.store.files import Store
+from rolleval.store.runs import command_for
 from rolleval.text import counted
 
 _FLIPS_SHOWN = 5
@@ -56,6 +57,8 @@ class ComparedRun(Record):
     """The difference from the baseline on each benchmark. It is empty for the baseline itself."""
     unshared: dict[str, int]
     """The baseline's scored rows that this run lacks, by benchmark."""
+    memorised_releases: dict[str, list[str]] = {}
+    """The releases whose keys the model has memorised, by benchmark. Those that are not compared are listed too."""
     robustness: dict[str, Robustness]
 
 
@@ -115,6 +118,11 @@ def compare(
                 for name, rows in base_rows.items()
                 if number and rows != shared[number, name]
             },
+            memorised_releases={
+                name: figures.memorised_releases
+                for name, figures in run.result.benchmarks.items()
+                if figures.memorised_releases
+            },
             robustness={
                 name: robustness_of(figures, (public or {}).get(run.result.model.lower(), {}))
                 for name, figures in run.result.benchmarks.items()
@@ -124,6 +132,7 @@ def compare(
         for number, run in enumerate(compared)
     ]
     warnings = [
+        *_signs_of_contamination(described, store),
         *_retries(described),
         *_unshared_rows(described),
         *_differing_settings(baseline, candidates),
@@ -230,6 +239,26 @@ def _by_benchmark(
         for scope, overall in differences.items()
         if scope.run == run and scope.dimension is None
     }
+
+
+def _signs_of_contamination(described: Sequence[ComparedRun], store: Store) -> Iterator[str]:
+    for run in described:
+        for name, releases in run.memorised_releases.items():
+            yield (
+                f"Run {run.run_id} is contaminated: its model has memorised keys of {', '.join(releases)} in {name}. "
+                f"`{command_for('contamination', run.run_id, store.uri)}` has the evidence."
+            )
+    baseline, *candidates = described
+    for run in candidates:
+        for name, overall in run.differences.items():
+            change = overall.newest.old_change if overall.newest else None
+            if not change or not change.is_only_there:
+                continue
+            suspect = run if change.direction == "gain" else baseline
+            reference = baseline if change.direction == "gain" else run
+            if name not in suspect.memorised_releases:
+                command = f"{command_for('contamination', suspect.run_id, store.uri)} --reference {reference.run_id}"
+                yield f"Run {suspect.run_id} leads only on older releases of {name}. `{command}` tests for a leak."
 
 
 def _retries(described: Sequence[ComparedRun]) -> Iterator[str]:

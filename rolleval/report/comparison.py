@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from rolleval.analysis.comparison import BenchmarkDifference, Comparison, Flip
+from rolleval.analysis.comparison import BenchmarkDifference, ComparedRun, Comparison, Flip
 from rolleval.analysis.pairing import Difference, OverallDifference
 from rolleval.analysis.standings import FINE_DIMENSIONS, Standings
 from rolleval.report.cells import (
     figure,
+    finding_note,
     interval_cells,
     p_value,
     percent,
@@ -36,7 +37,7 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
         for name, overall in run.differences.items():
             yield Gap()
             yield Heading(f"{run.name or run.model}, run {run.run_id}: {comparison.metric} on {name}")
-            yield from _differences_blocks(overall, comparison.metric)
+            yield from _differences_blocks(overall, comparison.metric, _findings(baseline, run, name))
     for name in dict.fromkeys(name for run in comparison.runs for name in run.robustness):
         yield from _trend_blocks(comparison, name)
     yield from warning_lines(comparison.warnings)
@@ -108,9 +109,19 @@ def leads_on_old_releases(table: Standings, labels: Sequence[str]) -> list[str]:
     ]
 
 
-def _differences_blocks(overall: BenchmarkDifference, metric: str) -> Iterator[Block]:
+def _findings(baseline: ComparedRun, run: ComparedRun, benchmark: str) -> list[str]:
+    sides = {"This run": run, "The baseline": baseline}
+    return [
+        f"{words} is {finding_note(side.memorised_releases[benchmark])}."
+        for words, side in sides.items()
+        if benchmark in side.memorised_releases
+    ]
+
+
+def _differences_blocks(overall: BenchmarkDifference, metric: str, findings: Sequence[str]) -> Iterator[Block]:
     sign = better_sign(metric)
     yield Line(f"{verdict_on_change(overall.leading, metric)}: {leading_change(overall, metric)}.", "bold cyan")
+    yield from (Line(finding, "bold red") for finding in findings)
     old_change = old_change_in_words(overall)
     if old_change:
         yield Line(old_change, "bold yellow")
