@@ -41,8 +41,8 @@ FAULTS = {
 
 _EXAMPLES = 3
 
-_Answers = dict[tuple[str, str, int, int], dict[int, str | None]]
-"""The letters read from a run's replies, by benchmark, subset, repeat and rotation, then by the row's position."""
+_Answers = dict[tuple[str, str, int, int, int], dict[int, str | None]]
+"""The letters read from a run's replies, by benchmark, subset, repeat, rotation and rewording, then by position."""
 
 
 class Example(Record):
@@ -312,9 +312,11 @@ def scored_shards(run: Run, benchmark: str) -> list[Shard]:
 
 def _answers(store: Store, result: RunResult) -> _Answers:
     answers: _Answers = defaultdict(dict)
-    for table in sample_tables(store, result, ["benchmark", "subset", "repeat", "rotation", "place", "answer"]):
-        benchmark, subset, repeat, rotation, positions, letters = table.to_pydict().values()
-        answers[benchmark[0], subset[0], repeat[0], rotation[0]].update(zip(positions, letters, strict=True))
+    columns = ["benchmark", "subset", "repeat", "rotation", "rewording", "place", "answer"]
+    for table in sample_tables(store, result, columns):
+        benchmark, subset, repeat, rotation, rewording, positions, letters = table.to_pydict().values()
+        of_shard = answers[benchmark[0], subset[0], repeat[0], rotation[0], rewording[0]]
+        of_shard.update(zip(positions, letters, strict=True))
     return answers
 
 
@@ -325,9 +327,9 @@ def _rows_noting_choices(
     first_keys: dict[int, str] = {}
     for shard in shards:
         benchmark = benchmark_named(shard.benchmark)
-        letters = answers[shard.benchmark, shard.subset, shard.repeat, shard.rotation]
+        letters = answers[shard.benchmark, shard.subset, shard.repeat, shard.rotation, shard.rewording]
         for prompt in prompts.load(shard):
-            if not shard.repeat and not shard.rotation:
+            if shard.is_plain:
                 first_keys[prompt.index] = prompt.key
                 yield shard.subset, prompt.row
             letter = letters.get(shard.position(prompt.index))
