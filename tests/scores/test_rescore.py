@@ -102,9 +102,9 @@ def test_the_report_knows_of_keys_that_came_later(evaluate, rescore, withheld, c
         return cli("report", "--store", store, "--output", "-").stdout
 
     evaluate(**withheld)
-    assert "give the withheld keys" not in report()
+    assert "later keys" not in report()
     rescore("--keys", write_jsonl(tmp_path / "keys.jsonl", [{"id": 1, "key": "А"}]))
-    assert "give the withheld keys" in report()
+    assert "later keys" in report()
 
 
 def test_two_datasets_need_their_keys_told_apart(evaluate, rescore, withheld, tmp_path):
