@@ -132,7 +132,10 @@ def test_a_mera_submission_needs_generate(evaluate, endpoint, tmp_path, cli, sto
     with pytest.raises(InputError, match="rubin needs --method generate: MERA withholds"):
         evaluate(method="letters", **write_mera(tmp_path / "withheld", rows=mera_rows("rubin", outputs="")))
     assert not endpoint.requests
-    assert evaluate(method="text", **write_mera(tmp_path / "keyed")).benchmarks["rubin"].answered == 6
+    keyed = evaluate(method="text", **write_mera(tmp_path / "keyed")).benchmarks["rubin"]
+    assert keyed.answered == 6
+    assert "instruction" not in keyed.groups
+    assert keyed.well_formed is None
     done = cli("export", "latest", "--format", "mera", "--output", "x.zip", "--store", store)
     assert (done.returncode, "needs --method generate" in done.stderr) == (2, True)
 
