@@ -123,6 +123,12 @@ def test_all_prompts_reuses_the_plain_run_and_tests_the_prompts_once_keys_come(
     assert widest.p == pytest.approx(2 / 2**18)
     assert widest.p_holm == pytest.approx(10 * widest.p)
     assert cli("verify", "--store", store).returncode == 0
+    assert cli("audit", result.run_id, "--store", store, "--json").json()["benchmarks"]["rubin"]["rows"] == 20
+
+    cli("rescore", plain.run_id, "--keys", keys, "--store", store)
+    compared = cli("compare", plain.run_id, result.run_id, "--store", store).stdout
+    assert "on 20 shared rows" in compared
+    assert "Задание" not in compared
 
 
 def test_all_prompts_goes_with_a_limit_rotations_repeats_a_judge_and_other_benchmarks(
