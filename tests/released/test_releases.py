@@ -95,7 +95,7 @@ def assert_same_result(result, released, name, fields=("benchmarks", "usage", "p
 
 def assert_still_holds(now, then, path=""):
     """A later release may add fields and datasets, and reword the texts that are meant for people."""
-    if path.endswith(".groups.instruction"):
+    if path.endswith(".groups.instruction") and isinstance(then, dict):
         # The releases labelled a prompt by its digest, where it has a number.
         assert_still_holds(list(now.values()), list(then.values()), f"{path}.values")
     elif isinstance(then, dict):
