@@ -10,7 +10,6 @@ METRIC_TITLES = {
     "acc_all_rotations": "right under all rotations",
     "protocol_score": "the protocol's score",
     "valid_acc": "acc over replies that are not empty",
-    "coverage": "replies that are not empty",
     "right_probability": "probability of the key",
     "letter_mass": "probability on the letters",
     BITS_PER_BYTE: "bits per byte",

@@ -83,7 +83,7 @@ def leaderboard_blocks(board: Leaderboard, most_releases: int | None = _MOST_REL
             if score.memorised_releases:
                 yield Line(
                     f"{entry.name} has memorised keys of {benchmark}, which inflates its score. "
-                    f"`rolleval contamination {entry.run_id}` says more.",
+                    f"For the evidence: {runs.command_for('contamination', entry.run_id, entry.store)}",
                     "yellow",
                 )
     behind = [entry.name for entry in board.entries if entry.is_behind]

@@ -123,7 +123,7 @@ def test_a_rolls_leaderboard_the_reports_and_the_viewer_show_it(cli, endpoint, r
     Path("team.toml").write_text(toml(usual | {"models": models}))
     assert cli("roll", "team.toml").returncode == 0
     for format in ("text", "markdown", "latex"):
-        assert cli("leaderboard", "team.toml", "--format", format).stdout.count("contaminated") == 1
+        assert cli("leaderboard", "team.toml", "--format", format).stdout.count(MARK) == 1
     figures = csv.DictReader(io.StringIO(cli("leaderboard", "team.toml", "--format", "csv").stdout.lstrip("\ufeff")))
     assert {row["model"] for row in figures if row["memorised_releases"]} == {"leaky"}
     for route in ("/", "/report?run=leaky", "/report?leaderboard=team"):
@@ -132,3 +132,12 @@ def test_a_rolls_leaderboard_the_reports_and_the_viewer_show_it(cli, endpoint, r
         if "report" in route:
             assert ">cutoff</text>" in page
             assert ">memorised keys</text>" in page
+
+
+def test_a_comparison_shows_the_finding_of_either_run(evaluate, cli, store):
+    honest = evaluate().run_id
+    leaky = evaluate(model="leaky").run_id
+    assert f"This run is {MARK}" in cli("compare", honest, leaky, "--store", store).stdout
+    assert f"The baseline is {MARK}" in cli("compare", leaky, honest, "--store", store).stdout
+    compared = cli("compare", honest, leaky, "--store", store, "--json").json()
+    assert compared["runs"][1]["memorised_releases"] == {FULL: ["2024b"]}
