@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rolleval.analysis.audit import Audit
     from rolleval.analysis.comparison import Comparison
+    from rolleval.analysis.contamination import Contamination
     from rolleval.analysis.doubtful_keys import DoubtfulKeys
-    from rolleval.api.reading import audit, compare, export, list_runs, write_report
+    from rolleval.api.reading import audit, compare, contamination, export, list_runs, write_report
     from rolleval.api.running import (
         RunResult,
         import_answers,
@@ -32,6 +33,7 @@ __all__ = [
     "Audit",
     "BenchmarkResult",
     "Comparison",
+    "Contamination",
     "DoubtfulKeys",
     "GroupResult",
     "InputError",
@@ -47,6 +49,7 @@ __all__ = [
     "WrittenPrompts",
     "audit",
     "compare",
+    "contamination",
     "export",
     "import_answers",
     "list_runs",
@@ -70,6 +73,7 @@ _MODULES = (
     "results",
     "analysis.audit",
     "analysis.comparison",
+    "analysis.contamination",
     "analysis.doubtful_keys",
 )
 

@@ -6,6 +6,7 @@ bounds the chance that an honest model is accused at all.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from math import exp, fsum, log, sqrt
 from typing import Literal, NamedTuple
 
@@ -50,7 +51,7 @@ class GapFinding(Finding):
 
     against: list[str]
     inflation: Metric
-    """The model's lead over the reference on this release, less its lead on the new rows."""
+    """What a leak has added to `acc` on this release, if that is what has caused the gap."""
     margin: float
     """The drift that an honest model is allowed, in the log-odds of the rows that only one of the two has right."""
 
@@ -187,15 +188,18 @@ class _Pairs(NamedTuple):
     losses: int
     neither: int
 
-    @property
-    def lead(self) -> float:
-        return (self.wins - self.losses) / self.rows
 
-    @property
-    def variance_of_lead(self) -> float:
-        """Half a win and half a loss are added, so that a few rows that agree do not count as certain."""
-        rows = self.rows + 1
-        return ((self.wins + self.losses + 1) / rows - ((self.wins - self.losses) / rows) ** 2) / self.rows
+class _Odds(NamedTuple):
+    """The odds of a win on old rows against those on new ones, as a ratio of two terms that add up over strata."""
+
+    for_a_leak: float
+    against_it: float
+    spread: float
+    """Times the true odds ratio, this is the variance of `excess`."""
+
+    def excess(self, odds_ratio: float) -> float:
+        """Return a figure that is 0 on average if this is the true odds ratio, however few the rows are."""
+        return self.for_a_leak - odds_ratio * self.against_it
 
 
 def _pairs_by_stratum(counts: Iterable[Counter[Outcome]]) -> dict[tuple[str, str], _Pairs]:
@@ -217,54 +221,71 @@ def _test_gap(release: str, releases: Releases, level: float) -> GapFinding:
     old = _pairs_by_stratum([releases.old[release]])
     new = _pairs_by_stratum(releases.new.values())
     strata = sorted(old.keys() & new.keys())
-    all_new = _Pairs(*(sum(new[stratum][field] for stratum in strata) for field in range(len(_Pairs._fields))))
+    all_old = _total([old[stratum] for stratum in strata])
+    all_new = _total([new[stratum] for stratum in strata])
     margin = GAP_MARGIN + GAP_MARGIN_SLOPE * abs(log((all_new.wins + 0.5) / (all_new.losses + 0.5)))
-    by_task: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for stratum in strata:
-        excess, variance = _beyond_odds(old[stratum], new[stratum], exp(margin))
-        if variance:
-            by_task[stratum[0]].append((excess, variance))
-    widening = max(1.0, releases.design_effect, _dispersion(by_task.values()))
-    terms = [term for of_task in by_task.values() for term in of_task]
+    by_task: dict[str, list[_Odds]] = defaultdict(list)
+    for task, domain in strata:
+        odds = _odds(old[task, domain], new[task, domain])
+        if odds.spread:
+            by_task[task].append(odds)
 
-    rows = sum(old[stratum].rows for stratum in strata)
     p = 1.0
     inflation = Metric(value=0.0, low=-1.0, high=1.0)
-    if terms:
-        p = p_above(fsum(excess for excess, _ in terms) / sqrt(widening * fsum(variance for _, variance in terms)))
-    if rows:
-        gains = []
-        variances = []
-        for stratum in strata:
-            weight = old[stratum].rows / rows
-            gains.append(weight * (old[stratum].lead - new[stratum].lead))
-            variances.append(weight**2 * (old[stratum].variance_of_lead + new[stratum].variance_of_lead))
-        inflation = _points(fsum(gains), sqrt(widening * fsum(variances)))
+    smallest_leak = None
+    if by_task:
+        widening = max(1.0, releases.design_effect, _dispersion(by_task.values(), exp(margin)))
+        odds = _Odds(*map(fsum, zip(*chain(*by_task.values()), strict=True)))
+        p = p_above(odds.excess(exp(margin)) / sqrt(widening * odds.spread * exp(margin)))
+        inflation = _inflation(all_old, odds, margin, widening)
+        smallest_leak = _smallest_gap(all_old.rows, all_new, margin, widening, level)
     return GapFinding(
         release=release,
-        rows=rows,
+        rows=all_old.rows,
         p=p,
         level=level,
         is_flagged=p <= level,
-        smallest_leak=_smallest_gap(rows, all_new, margin, widening, level) if terms else None,
+        smallest_leak=smallest_leak,
         against=sorted(releases.new),
         inflation=inflation,
         margin=margin,
     )
 
 
-def _beyond_odds(old: _Pairs, new: _Pairs, odds_ratio: float) -> tuple[float, float]:
-    """Return a figure that is 0 on average if a stratum has this odds ratio, and its variance. Any cell may be 0."""
+def _total(strata: Sequence[_Pairs]) -> _Pairs:
+    return _Pairs(*(sum(pairs[field] for pairs in strata) for field in range(len(_Pairs._fields))))
+
+
+def _odds(old: _Pairs, new: _Pairs) -> _Odds:
     rows = old.wins + old.losses + new.wins + new.losses
     if not rows:
-        return 0.0, 0.0
+        return _Odds(0.0, 0.0, 0.0)
     for_a_leak = old.wins * new.losses
     against_it = old.losses * new.wins
     spread = (old.wins + new.losses + 1) * against_it + (old.losses + new.wins + 1) * for_a_leak
-    return (for_a_leak - odds_ratio * against_it) / rows, odds_ratio * spread / rows**2
+    return _Odds(for_a_leak / rows, against_it / rows, spread / rows**2)
 
 
-def _dispersion(tasks: Iterable[Sequence[tuple[float, float]]]) -> float:
+def _inflation(old: _Pairs, odds: _Odds, margin: float, widening: float) -> Metric:
+    """Turn the drift in log-odds into the share of the old rows that a leak of random ones has made right.
+
+    The interval is wider by the margin, since so much of the drift may be honest. The small sums keep 0 out of a ratio.
+    """
+    for_a_leak = odds.for_a_leak + 0.25
+    against_it = odds.against_it + 0.25
+    error = sqrt(widening * (odds.spread + 0.25) / (for_a_leak * against_it))
+    drifts = log(for_a_leak / against_it) + (margin + Z * error) * np.array([-1, 0, 1])
+    wins = old.wins + 0.5
+    neither = old.neither + 0.5
+    # These are the wins that were earned, and are not on a leaked row.
+    honest_wins = wins * np.exp(-drifts)
+    gained = (wins - honest_wins) * (old.losses + 0.5 + neither) / (honest_wins + neither)
+    acc = 1 - (old.losses + old.neither) / old.rows
+    low, value, high = np.clip(gained / old.rows, acc - 1, acc).tolist()
+    return Metric(value=value, low=low, high=high)
+
+
+def _dispersion(tasks: Iterable[Sequence[_Odds]], odds_ratio: float) -> float:
     """Return how many times more the domains of a task disagree than independent rows would make them.
 
     Published rows do not name their papers, and a domain's topics change. Both show here, and widen the variance.
@@ -272,8 +293,9 @@ def _dispersion(tasks: Iterable[Sequence[tuple[float, float]]]) -> float:
     squares = []
     freedom = 0
     for domains in tasks:
-        effect = fsum(excess for excess, _ in domains) / fsum(variance for _, variance in domains)
-        squares += [(excess - effect * variance) ** 2 / variance for excess, variance in domains]
+        effect = fsum(odds.excess(odds_ratio) for odds in domains) / fsum(odds.spread for odds in domains)
+        for odds in domains:
+            squares.append((odds.excess(odds_ratio) - effect * odds.spread) ** 2 / (odds_ratio * odds.spread))
         freedom += len(domains) - 1
     return fsum(squares) / freedom if freedom else 1.0
 
@@ -288,7 +310,8 @@ def _smallest_gap(old_rows: int, new: _Pairs, margin: float, widening: float, le
     drifts = np.log(wins / losses) - log(new_wins / new_losses)
     errors = np.sqrt(widening * (1 / wins + 1 / losses + 1 / new_wins + 1 / new_losses))
     inflations = _SHARES * (new.losses + new.neither) / new.rows
-    return _first(inflations, drifts - margin >= (z_for(level) + Z_POWER) * errors)
+    # The honest drift may run against the leak, so the margin counts twice.
+    return _first(inflations, drifts - 2 * margin >= (z_for(level) + Z_POWER) * errors)
 
 
 def _first(values: NDArray[np.float64], is_wanted: NDArray[np.bool_]) -> float | None:

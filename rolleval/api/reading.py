@@ -7,11 +7,12 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from datetime import date
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
-from rolleval.config import DataConfig, RunConfig, SourceOptions, default_store, flag_of, validated
+from rolleval.config import DataConfig, ModelOptions, RunConfig, SourceOptions, default_store, flag_of, validated
 from rolleval.control import Progress
 from rolleval.errors import InputError
 from rolleval.report.output_files import sink
@@ -23,6 +24,7 @@ from rolleval.store.files import Store, open_store
 if TYPE_CHECKING:
     from rolleval.analysis.audit import Audit
     from rolleval.analysis.comparison import Comparison
+    from rolleval.analysis.contamination import Contamination
     from rolleval.analysis.doubtful_keys import DoubtfulKeys
 
 log = logging.getLogger(__name__)
@@ -175,6 +177,21 @@ def _audit_keys(store: Store, references: Sequence[str], output: Location | None
         with sink(os.fspath(output), "--output") as file:
             write_proposals(found, file)
     return found
+
+
+def contamination(
+    run: str, *, reference: str | None = None, cutoff: date | str | None = None, store: Location | None = None
+) -> "Contamination":
+    """Test whether a run's model has seen the keys, from stored answers alone.
+
+    `reference` is another model's run on the same rows. `cutoff` is the last day or month of the model's training data.
+    """
+    from rolleval.analysis.contamination import find_contamination
+
+    last_day = validated(ModelOptions, {"model": "any", "cutoff": cutoff}).cutoff
+    opened = store_at(store)
+    other = None if reference is None else open_run(opened, reference)
+    return find_contamination(open_run(opened, run), other, last_day)
 
 
 def export(

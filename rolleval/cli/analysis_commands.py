@@ -1,4 +1,4 @@
-"""The commands `audit` and `compare`, which look into rows and into finished runs."""
+"""The commands `audit`, `compare` and `contamination`, which look into rows and into finished runs."""
 
 from typing import Annotated
 
@@ -6,7 +6,7 @@ from cyclopts import Parameter, validators
 
 from rolleval.api import reading
 from rolleval.cli import output
-from rolleval.cli.flags import FormatFlag, Given, JsonFlag, LeaderboardFlag, StoreFlag, with_flags
+from rolleval.cli.flags import FormatFlag, Given, JsonFlag, LeaderboardFlag, RunArgument, StoreFlag, with_flags
 from rolleval.config import (
     ServerOptions,
     SourceOptions,
@@ -97,3 +97,26 @@ def compare(
     for loss in worse:
         say(output.notices, loss, "red")
     return output.INCOMPLETE if worse else output.COMPLETE
+
+
+def contamination(
+    run: RunArgument,
+    /,
+    *,
+    reference: Annotated[
+        str | None, Parameter(help="Another model's run on the same rows, to test old against new releases.")
+    ] = None,
+    cutoff: Annotated[
+        str | None, Parameter(help="The last day or month of the model's training data. Default: the run's.")
+    ] = None,
+    store: StoreFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Test whether a run's score is inflated because its model has seen the keys. It asks nothing."""
+    from rolleval.report.contamination import contamination_blocks
+
+    found = reading.contamination(run, reference=reference, cutoff=cutoff, store=store)
+    if json:
+        output.print_json(found.model_dump(mode="json"))
+    else:
+        output.print_tables(contamination_blocks(found))

@@ -48,6 +48,7 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
     report_commands.view,
     result_commands.export,
     analysis_commands.compare,
+    analysis_commands.contamination,
     analysis_commands.audit,
     data_commands.datasets,
     data_commands.fetch,

@@ -61,6 +61,14 @@ def mean_gap(pairs: Sequence[tuple[Metric, Metric]], weights: Sequence[float]) -
     return Metric(value=gap, low=max(-1.0, gap - margin), high=min(1.0, gap + margin))
 
 
+def pooled(shares: Sequence[Metric], weights: Sequence[float]) -> Metric:
+    """Return the weighted mean of independent shares with Wilson's intervals, with such an interval of its own."""
+    parts = list(zip(shares, weights, strict=True))
+    total = fsum(weights)
+    size = total**2 / fsum(weight**2 / _size_behind(one) for one, weight in parts)
+    return _wilson(fsum(weight * one.value for one, weight in parts) / total, size)
+
+
 def mean_of_rows(rows: Sequence[Rows], sampled_share: float = 0.0) -> Metric:
     """Return the rows' mean, with Wilson's interval for the number of independent rows that they are worth."""
     size = effective_size(rows)

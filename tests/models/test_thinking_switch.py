@@ -12,6 +12,7 @@ from rolleval.config import RunConfig
 from rolleval.models.thinking_switch import has_only_a_switch_added
 from rolleval.pipeline.prepare import draft_run
 from rolleval.report.html import views
+from rolleval.runs.command_line import command_of
 from rolleval.runs.run import open_run
 from rolleval.service.forms import EvaluateForm, model_for, schema_of
 from rolleval.service.watch import read_watch
@@ -189,7 +190,7 @@ def test_results_and_reports_say_the_setting(cli, flags, endpoint, store):
     assert cli("runs", "--store", store, "--json").json()[0]["thinking"] == "off"
     run = open_run(open_store(str(store)), "latest")
     assert views.settings_of(run)["Thinking"] == "off"
-    assert "--thinking off" in views.command_of(run)
+    assert "--thinking off" in command_of(run)
 
 
 def test_batches_and_written_requests_have_the_field(evaluate, endpoint, cli, flags, tmp_path):

@@ -30,6 +30,7 @@ from rolleval.report.run_result import (
     ways_of_asking,
 )
 from rolleval.results import STATUSES, Curve
+from rolleval.runs.command_line import command_of
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT
 from rolleval.store.files import Store
@@ -247,6 +248,7 @@ def _environment() -> Environment:
         finding_note=cells.finding_note,
         release_dates_in_words=release_dates_in_words,
         command_for=command_for,
+        command_of=command_of,
         states=states,
         next_step=next_step,
         charts=charts,

@@ -1,20 +1,18 @@
 """Turn a run's figures, audit, costs and settings into the charts, tables and words that the templates show."""
 
 import json
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlencode
 
 from markupsafe import Markup
 
 from rolleval.analysis.audit import count_faults, scored_shards, sum_counts
 from rolleval.analysis.standings import FINE_DIMENSIONS, MOST_GROUPS, Change, Placing, Standings
-from rolleval.config import RunConfig, flag_of
 from rolleval.datasets.arxivroll import release_dates
 from rolleval.datasets.benchmark import Row
 from rolleval.datasets.catalog import benchmark_named, is_built_in
@@ -28,8 +26,6 @@ from rolleval.results import BITS_PER_BYTE, BenchmarkResult, Curve, GroupResult,
 from rolleval.runs.prompts import Prompts
 from rolleval.runs.run import Run
 from rolleval.secrets import hidden_url, masked
-from rolleval.store.legacy import stated_config
-from rolleval.store.runs import command_for
 from rolleval.text import counted, dollars, duration, excerpt
 
 METRIC_TITLES = {**TERMINAL_TITLES, "judge_score": "judge"}
@@ -49,7 +45,6 @@ _FAULTS_IN_WORDS = {
     "repeated_in_release": "repeat another row",
     "repeated_across_releases": "repeat a row of an earlier release",
 }
-_NOT_FOR_A_RERUN = {"fresh", "store", "mlflow", "tensorboard", "wandb"}
 
 
 class HeatMap(NamedTuple):
@@ -348,55 +343,6 @@ def settings_of(run: Run) -> dict[str, str]:
         "Versions": ", ".join(f"{name} {version}" for name, version in manifest.versions.items()),
     }
     return {name: value for name, value in facts.items() if value}
-
-
-def command_of(run: Run) -> str:
-    """Return the command that reproduces a run. It names the run's store, so it asks nothing again."""
-    retry = run.manifest.retry
-    if retry:
-        stated = {"only": ",".join(retry.only), "matching": retry.matching, "max_tokens": retry.max_tokens}
-        flags = [word for name, value in stated.items() if value for word in _flag(name, value)]
-        return shlex.join(["rolleval", "retry", retry.run_id, *flags, "--store", run.result.store])
-    has_no_endpoint = not (run.manifest.config["api_url"] or run.manifest.model.weights)
-    if has_no_endpoint or (run.manifest.sampling and run.manifest.sampling.is_of_a_pick):
-        return command_for("rescore", run.id, run.result.store)
-    config = stated_config(run.manifest)
-    protocol = run.manifest.protocol
-    config |= {"cutoff": run.scoring_config.cutoff, "accept_failed": run.result.accepts_failed}
-    judge = run.scoring_config.judge
-    if judge:
-        config |= {f"judge_{name}": judge.config[name] for name in ("model", "api_url", "max_tokens")}
-        config |= {f"judge_{name}": judge.config[name] for name in ("header", "stream") if judge.config.get(name)}
-        config["judge_extra_body"] = judge.settings.extra_body
-    else:
-        config = {name: value for name, value in config.items() if not name.startswith("judge_")}
-    config = masked(config)
-    words = ["rolleval", "run"]
-    for name in sorted(config, key=lambda name: name not in ("model", "api_url")):
-        field = RunConfig.model_fields.get(name)
-        is_default = field and config[name] == protocol.defaults.get(name, field.default)
-        if not is_default and name not in _NOT_FOR_A_RERUN:
-            words += _flag(name, config[name])
-    return shlex.join([*words, "--store", run.result.store])
-
-
-def _flag(name: str, value: Any) -> list[str]:
-    if value is True:
-        return [flag_of(name)]
-    if name == "data":
-        return [flag_of(name), *(f"{dataset}={path}" for dataset, path in value.items())]
-    if name == "columns":
-        return [flag_of(name), *(f"{role}={','.join(columns)}" for role, columns in value.items())]
-    if name.endswith("header"):
-        return [word for header in value for word in (flag_of(name), header)]
-    if name.endswith("api_url"):
-        return [flag_of(name), hidden_url(value)]
-    if name in ("datasets", "subsets", "tag"):
-        return [flag_of(name), *value]
-    if isinstance(value, list):
-        value = ",".join(f"{amount:.15g}" for amount in value)
-    text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
-    return [f"{flag_of(name)}={text}"] if text.startswith("-") else [flag_of(name), text]
 
 
 def _tokens(total: int, share: int, kind_of_share: str) -> str:
