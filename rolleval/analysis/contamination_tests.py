@@ -274,12 +274,15 @@ def _inflation(old: _Pairs, odds: _Odds, margin: float, widening: float) -> Metr
     for_a_leak = odds.for_a_leak + 0.25
     against_it = odds.against_it + 0.25
     error = sqrt(widening * (odds.spread + 0.25) / (for_a_leak * against_it))
-    drifts = log(for_a_leak / against_it) + (margin + Z * error) * np.array([-1, 0, 1])
+    ends = np.array([-1, 0, 1])
+    drifts = log(for_a_leak / against_it) + (margin + Z * error) * ends
     wins = old.wins + 0.5
     neither = old.neither + 0.5
     # These are the wins that were earned, and are not on a leaked row.
     honest_wins = wins * np.exp(-drifts)
     gained = (wins - honest_wins) * (old.losses + 0.5 + neither) / (honest_wins + neither)
+    # How many rows only one model has right is a matter of chance too.
+    gained += Z * sqrt(widening * (old.wins + old.losses)) * ends
     acc = 1 - (old.losses + old.neither) / old.rows
     low, value, high = np.clip(gained / old.rows, acc - 1, acc).tolist()
     return Metric(value=value, low=low, high=high)

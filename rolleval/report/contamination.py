@@ -66,7 +66,7 @@ def _table(name: str, test: Test, columns: Sequence[str], rows: Sequence[Sequenc
 
 
 def _row(finding: Finding, *cells: str) -> list[str]:
-    smallest = plain_percent(finding.smallest_leak) if finding.smallest_leak else "none"
+    smallest = plain_percent(finding.smallest_leak) if finding.smallest_leak else "too few rows"
     mark = "found" if finding.is_flagged else ""
     return [finding.release or "all", f"{finding.rows:,}", *cells, smallest, p_value(finding.p), mark]
 

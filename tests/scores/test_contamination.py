@@ -4,13 +4,15 @@ import json
 import random
 import re
 import shlex
+import tarfile
 
 import pytest
 
 import rolleval
+from rolleval.cli.app import app
 from testkit.endpoint import completion, error
 from testkit.rows import generate
-from tests.support import FULL
+from tests.support import FULL, ROOT
 
 RELEASES = ("2024b", "2025a", "2026a")
 TAG = re.compile(r"\[(\w+) (\d+)\]")
@@ -266,3 +268,19 @@ def test_the_sample_and_bad_input(evaluate, cli, store):
         done = cli("contamination", "latest", "--store", store, *flags)
         assert done.returncode == 2
         assert words in done.stderr
+
+
+@pytest.mark.parametrize(
+    "archive", sorted(ROOT.glob("tests/released/*/store.tar.xz")), ids=lambda path: path.parent.name
+)
+def test_every_scored_run_of_an_earlier_release_is_tested(archive, tmp_path):
+    with tarfile.open(archive) as packed:
+        packed.extractall(tmp_path, filter="data")
+    store = tmp_path / "store"
+    complete = rolleval.list_runs(store=store, states=["complete"])
+    found = [rolleval.contamination(run.run_id, store=store) for run in complete]
+    assert {one.verdict for one in found} <= {"no evidence", "not testable"}
+    benchmarks = [benchmark for one in found for benchmark in one.benchmarks.values()]
+    assert any(benchmark.option_order for benchmark in benchmarks)
+    for command in filter(None, (not_run.command for benchmark in benchmarks for not_run in benchmark.not_run)):
+        app.parse_args(shlex.split(command)[1:], exit_on_error=False)
