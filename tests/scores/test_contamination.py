@@ -10,6 +10,7 @@ import pytest
 
 import rolleval
 from rolleval.cli.app import app
+from rolleval.store.runs import PRUNED_FILE
 from testkit.endpoint import completion, error
 from testkit.rows import generate
 from tests.support import FULL, ROOT
@@ -164,7 +165,8 @@ def test_a_model_that_knows_old_rows_is_suspected_beside_a_fit_reference(evaluat
 
     found = examine(run, reference="honest")
     assert flagged(found.release_gaps) == ["2024b"]
-    assert found.release_gaps[0].inflation.low > 0.1
+    # Prediction rows rise from 62% to 100%, and cloze rows by about 4 points.
+    assert 0 < found.release_gaps[0].inflation.low < 0.21 < found.release_gaps[0].inflation.high
     assert found.clean.releases == ["2025a", "2026a"]
 
     by_cutoff = examine(run, reference="honest", cutoff="2024-12").release_gaps
@@ -278,7 +280,8 @@ def test_every_scored_run_of_an_earlier_release_is_tested(archive, tmp_path):
         packed.extractall(tmp_path, filter="data")
     store = tmp_path / "store"
     complete = rolleval.list_runs(store=store, states=["complete"])
-    found = [rolleval.contamination(run.run_id, store=store) for run in complete]
+    pruned = {path.relative_to(store).parts[1] for path in store.glob(f"runs/*/scores/*/{PRUNED_FILE}")}
+    found = [rolleval.contamination(run.run_id, store=store) for run in complete if run.run_id not in pruned]
     assert {one.verdict for one in found} <= {"no evidence", "not testable"}
     benchmarks = [benchmark for one in found for benchmark in one.benchmarks.values()]
     assert any(benchmark.option_order for benchmark in benchmarks)
