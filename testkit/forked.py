@@ -114,7 +114,8 @@ def _context() -> ForkServerContext:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     # The server does not inherit this process's import path.
-    with changed_environment({"PYTHONPATH": str(Path(__file__).parents[1])}):
+    import_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    with changed_environment({"PYTHONPATH": os.pathsep.join(filter(None, import_path))}):
         forkserver.ensure_running()
     return context
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 
 import fsspec
 import pytest
+import trustme
 from hypothesis import settings
 
 import rolleval
@@ -45,6 +47,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    # If one of these began last, a core would be idle for minutes.
+    items.sort(key=lambda item: not item.get_closest_marker("longest"))
     if config.getoption("--quick"):
         slow = [item for item in items if item.get_closest_marker("slow") or SLOW_FIXTURES & set(item.fixturenames)]
         config.hook.pytest_deselected(items=slow)
@@ -61,8 +65,26 @@ def pytest_configure(config):
     os.environ.update(PREFECT_HOME=home, XDG_CACHE_HOME=home, MODELSCOPE_HOME=home, MODELSCOPE_API_MAX_RETRIES="1")
     # A test's rows are run as soon as they are written, and need not be watched for growth.
     os.environ.update(XDG_STATE_HOME=home, ROLLEVAL_SETTLE_SECONDS="0")
+    spare_the_cpu(Path(home))
     # Prefect's first import replaces the root logger's handlers, which during a test would include caplog's.
     import_module("prefect.main")
+
+
+def spare_the_cpu(home):
+    """Lower the costs that every test pays, in this process and in its children."""
+    # OpenMP's threads spin while another test has the second core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    # Each new HTTP client loads all trusted certificates, although no test reaches a host that has one of them.
+    trustme.CA().cert_pem.write_to_path(home / "authority.pem")
+    os.environ["SSL_CERT_FILE"] = str(home / "authority.pem")
+    import_path = [str(ROOT / "testkit" / "startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, import_path))
+    import_module("testkit.startup.sitecustomize")
+
+
+def pytest_collection_finish():
+    # The imported modules live on, so later collections of garbage need not look at them.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -150,6 +172,17 @@ def _plain_unless_prefect(request, monkeypatch):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _figures_drawn_once(request):
+    if request.config.getoption("--quick"):
+        yield
+        return
+    from testkit.figures import remembered_figures
+
+    with remembered_figures():
+        yield
+
+
 @pytest.fixture
 def evaluate(endpoint, store, rows, request):
     def evaluate(**changes):
@@ -211,7 +244,7 @@ def vllm(folder, tmp_path, monkeypatch):
     starts = tmp_path / "starts.jsonl"
     starts.touch()
     monkeypatch.setenv("STAND_IN_STARTS", str(starts))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     command = shlex.join([sys.executable, "-m", "testkit.vllm_stand_in"])
     return SimpleNamespace(
         settings={"model": folder, "api_url": None, "server_command": command}, starts=lambda: read_jsonl(starts)

@@ -116,10 +116,15 @@ def finish(process, timeout=240):
 
 def wait_until(condition, timeout=120, every=0.02):
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        asked_at = time.monotonic()
+        value = condition()
+        if value:
+            return value
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(every)
-    return value
+        # A condition that asks a server must leave the cores to the work that it waits for.
+        rest = min(4 * (time.monotonic() - asked_at), 0.5)
+        time.sleep(max(every, rest))
 
 
 def is_gone(process):

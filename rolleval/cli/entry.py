@@ -1,10 +1,11 @@
 """The process's entry point, which imports nothing slow until the API keys are out of the process list."""
 
+import gc
 import os
 import sys
 
 from rolleval.cli.api_keys import without_keys
-from rolleval.processes.runtime import has_abandoned_threads, use_one_heap
+from rolleval.processes.runtime import has_abandoned_threads, rare_garbage_collection, use_one_heap
 
 
 def main() -> None:
@@ -15,9 +16,12 @@ def main() -> None:
         os.execve(sys.executable, [sys.executable, *interpreter[1:], *arguments], {**os.environ, **keys})
 
     use_one_heap()
-    from rolleval.cli.app import execute
+    with rare_garbage_collection():
+        from rolleval.cli.app import execute
 
     status = execute(arguments)
     if has_abandoned_threads():
         os._exit(status)
+    # The interpreter's exit would search all modules for garbage, which takes half a second.
+    gc.freeze()
     sys.exit(status)

@@ -28,6 +28,7 @@ def slurm():
         yield
 
 
+@pytest.mark.longest
 def test_a_gpu_array_survives_its_time_limit_and_pre_emption_on_a_real_slurm(
     slurm, prefect, vllm, rows, tmp_path, monkeypatch
 ):

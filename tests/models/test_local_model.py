@@ -24,8 +24,6 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}
 @pytest.fixture
 def local(store, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    # One thread, since OpenMP's threads spin when another test has the second core.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     return lambda **settings: rolleval.run(rolleval.RunConfig(backend="transformers", store=store, **settings))
 
 

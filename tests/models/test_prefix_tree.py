@@ -42,15 +42,6 @@ ARCHITECTURES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """OpenMP's threads spin when another test has the second core."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def served(location):
     return BatchedModel(str(location), None, None, "float32", trust_remote_code=False)
 

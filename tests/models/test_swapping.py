@@ -35,12 +35,13 @@ def write_checkpoints(snapshot, folder, *, are_adapters):
         os.utime(path, (1e9, 1e9))
 
 
+@pytest.mark.longest
 @pytest.mark.parametrize(("backend", "are_adapters"), [("transformers", False), ("transformers", True), ("vllm", True)])
 def test_one_server_gives_each_checkpoint_its_own_scores_and_takes_no_call_without_the_key(
     prefect, snapshot, cli, store, tmp_path, monkeypatch, backend, are_adapters
 ):
     write_checkpoints(snapshot, tmp_path / "out", are_adapters=are_adapters)
-    for name, value in {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", **VLLM_ON_A_CPU}.items():
+    for name, value in {"HF_HUB_OFFLINE": "1", **VLLM_ON_A_CPU}.items():
         monkeypatch.setenv(name, value)
     post, statuses = server.LocalServer._post, []
 

@@ -38,14 +38,14 @@ from tests.support import (
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.longest
 def test_real_vllm_goes_through_the_pipeline_streams_and_survives_a_kill(prefect, snapshot, store, tmp_path):
     program = shutil.which(ROOT / ".tools/vllm/bin/vllm") or missing_program("vLLM's CPU build (.ci/install-tools)")
     process = start(
         *("run", "--model", snapshot, "--server-command", program, "--server-args", "--enforce-eager"),
         *("--dtype", "float32", "--datasets", "sample", "--limit", 2, "--constrain", "--concurrency", 2),
         *("--store", store, "--json"),
-        # One thread, since OpenMP's threads spin when another test has the second core.
-        env={"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", **VLLM_ON_A_CPU},
+        env={"HF_HUB_OFFLINE": "1", **VLLM_ON_A_CPU},
     )
     wait_until(lambda: list(store.glob("answers/**/*.parquet")) or process.poll() is not None, timeout=600)
     children = psutil.Process(process.pid).children(recursive=True)

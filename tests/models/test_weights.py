@@ -37,7 +37,6 @@ SPOILT_ADAPTERS = [
 @pytest.fixture
 def base(snapshot, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     return write_base(tmp_path / "base", snapshot)
 
 

@@ -75,6 +75,7 @@ def rolls(api, state):
     return prefect_records(api, "flow_runs", **filters)
 
 
+@pytest.mark.longest
 def test_a_form_a_schedule_and_a_dead_worker(stack, browser, cli, watch, rows, endpoint, monkeypatch, webhook):
     monkeypatch.setattr("rolleval.flows.deployments._CRASHED_AFTER", timedelta(seconds=40))
     monkeypatch.setattr("rolleval.flows.deployments._RESUMED_AFTER", timedelta(seconds=50))
@@ -157,6 +158,7 @@ def check_a_named_run_that_is_cancelled(page, api, endpoint, store):
     assert run["done"] == endpoint.requests - asked_before
 
 
+@pytest.mark.longest
 def test_serve_is_the_whole_service_and_run_uses_it(watch, flags, endpoint, tmp_path, store, browser):
     port = free_port()
     env = {name: str(tmp_path / name) for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME")}
