@@ -34,7 +34,6 @@ from rolleval.results import (
     Usage,
     Verdicts,
 )
-from rolleval.scoring.statistics import SIGNIFICANT
 from rolleval.store.runs import command_for
 from rolleval.text import counted, dollars, duration, excerpt, shortened
 
@@ -313,6 +312,9 @@ def prompt_findings(found: AllPrompts) -> Iterator[str]:
         f"Best less worst acc, prompt {widest.better} less prompt {widest.worse}: {points(widest)} points, "
         f"p {p_value(widest.p_holm)} by a paired test, corrected for {counted(len(found.gaps), 'pair')}."
     )
+    # The statistics import NumPy, which a command that only shows a result should not wait for.
+    from rolleval.scoring.statistics import SIGNIFICANT
+
     clear = [f"{gap.better} beats {gap.worse}" for gap in found.gaps if gap.p_holm < SIGNIFICANT]
     yield f"Beyond chance, prompt {', '.join(clear)}." if clear else "No prompt beats another beyond chance."
 
