@@ -74,6 +74,8 @@ def spare_the_cpu(home):
     """Lower the costs that every test pays, in this process and in its children."""
     # OpenMP's threads spin while another test has the second core.
     os.environ["OMP_NUM_THREADS"] = "1"
+    # Even with --enforce-eager, vLLM would have some small functions compiled from C++.
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"
     # Each new HTTP client loads all trusted certificates, although no test reaches a host that has one of them.
     trustme.CA().cert_pem.write_to_path(home / "authority.pem")
     os.environ["SSL_CERT_FILE"] = str(home / "authority.pem")
