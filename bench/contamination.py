@@ -7,10 +7,10 @@ import argparse
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from itertools import product
 from math import sqrt
 from statistics import mean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,24 +71,26 @@ def _small_leaks(trials: int, random: np.random.Generator) -> dict[str, bool]:
     return checks
 
 
+class _Trial(NamedTuple):
+    finding: Finding
+    estimate: Metric
+    truth: float
+    acc: float
+
+
 def _trial(
-    test: str, scenario: Scenario, counts: Mapping[str, int], amount: float, random: np.random.Generator
-) -> tuple[Finding, Metric, float]:
-    """Leak the oldest release by an amount in the test's own unit. Return its finding, its estimate and the truth."""
+    test: str, scenario: Scenario, counts: Mapping[str, int], share: float, random: np.random.Generator
+) -> _Trial:
+    """Leak a share of the oldest release, and make one test of it."""
     oldest = RELEASES[0]
     if test == "keys":
-        finding = key_findings(scenario, counts, random, Leak(oldest, amount))[0]
-        return finding, finding.leaked_share, amount
-    share = amount / (1 - _honest_acc(scenario))
+        finding = key_findings(scenario, counts, random, Leak(oldest, share))[0]
+        # The estimate is of the rows that have an answer, which every leaked row has.
+        answered = 1 - (1 - share) * scenario.model.unread
+        return _Trial(finding, finding.leaked_share, share / answered, 0.0)
     found = all_findings(scenario, counts, random, Leak(oldest, share))
     of_score = found.orders[0] if test == "order" else found.gaps[0]
-    return of_score, of_score.inflation, found.inflation[oldest]
-
-
-@cache
-def _honest_acc(scenario: Scenario) -> float:
-    random = np.random.default_rng(0)
-    return mean(all_findings(scenario, COMPACT, random).acc[RELEASES[0]] for _ in range(2 * _PILOTS))
+    return _Trial(of_score, of_score.inflation, found.inflation[oldest], found.acc[oldest])
 
 
 def _smallest_leaks(trials: int, random: np.random.Generator) -> dict[str, bool]:
@@ -99,15 +101,14 @@ def _smallest_leaks(trials: int, random: np.random.Generator) -> dict[str, bool]
     for test, size_name, name in product(("keys", "order", "gap"), ("compact", "full"), _WITH_LEAKS):
         scenario = SCENARIOS[name]
         counts = _SIZES[size_name](random)
+        pilots = [_trial(test, scenario, counts, 0.0, random) for _ in range(_PILOTS)]
+        smallest = mean(pilot.finding.smallest_leak or 1.0 for pilot in pilots)
+        # Two tests count in points of the score, which a leak adds only on the rows that were wrong.
+        share = smallest if test == "keys" else smallest / (1 - mean(pilot.acc for pilot in pilots))
+        draws = [_trial(test, scenario, counts, share, random) for _ in range(trials)]
+        found = mean(draw.finding.is_flagged for draw in draws)
+        covered = mean(draw.estimate.low <= draw.truth <= draw.estimate.high for draw in draws)
         title = f"{test}, {size_name}, {name}"
-        claims = [_trial(test, scenario, counts, 0.0, random)[0].smallest_leak for _ in range(_PILOTS)]
-        if claims.count(None) > _PILOTS / 2:
-            print(f"{title}: it mostly says that it could see no leak")
-            continue
-        smallest = mean(filter(None, claims))
-        draws = [_trial(test, scenario, counts, smallest, random) for _ in range(trials)]
-        found = mean(finding.is_flagged for finding, _, _ in draws)
-        covered = mean(estimate.low <= truth <= estimate.high for _, estimate, truth in draws)
         checks[f"{title}: its smallest leak, {smallest:.1%}, is found in {found:.1%}"] = found >= least
         checks[f"{title}: its interval covers that in {covered:.1%}"] = covered >= least
     return checks
