@@ -20,6 +20,11 @@ Method = Literal["generate", "letters", "text"]
 
 Thinking = Literal["on", "off"]
 
+TableMetric = Literal[
+    "acc", "acc_norm", "acc_raw", "exact_match", "judge_score", "acc_subset_mean", "protocol_score", "right_probability"
+]
+"""The metrics that can stand for a benchmark in a table of models: each is a share, and has a paired test."""
+
 RunState = Literal["queued", "running", "stopped", "crashed", "complete", "damaged"]
 
 CONTINUOUS_METRICS: dict[Method, tuple[str, ...]] = {
@@ -612,6 +617,65 @@ class RunSummary(Record):
     """Each benchmark's metrics. Those of an incomplete run are None."""
     memorised_releases: dict[str, list[str]] = {}
     """For each benchmark that has any, the releases whose keys the model has been found to know."""
+
+
+class Weighting(Record):
+    """How a benchmark counts in the overall figure."""
+
+    metric: TableMetric = "acc"
+    weight: float = 1.0
+
+
+class TableColumn(Weighting):
+    """A benchmark in the table of models. Its weight is 0 if no model has a score on it."""
+
+    name: str
+
+
+class TableScore(Metric):
+    standing: Literal["best", "tied", "worse", "not ranked"]
+    """A score is tied with the best unless a paired test, corrected for all the column's pairs, tells them apart."""
+    ranks: tuple[int, int] | None = None
+    """The highest and the lowest rank that the ties allow."""
+
+
+class Asked(Record):
+    """How a model was asked one benchmark, and what else its run has to say beside the score."""
+
+    run_id: str
+    complete: bool
+    is_behind: bool
+    """The model's newest run, or its newest rows, have no scores yet."""
+    rows: int
+    shots: int
+    method: Method
+    protocol: ProtocolName
+    ways: list[str]
+    """What else bears on the score, such as `system prompt` or `limited`."""
+    metrics: list[str]
+    """The names of the metrics that the run has."""
+    memorised_releases: list[str]
+
+    @property
+    def in_words(self) -> list[str]:
+        return [f"{self.shots}-shot", f"method {self.method}", f"protocol {self.protocol.title}", *self.ways]
+
+
+class TableRow(Record):
+    name: str
+    scores: dict[str, TableScore | None]
+    """A score is None if the model lacks the benchmark or the metric, or its run is incomplete."""
+    overall: TableScore | None
+    """The weighted mean is None unless the model has a score on every benchmark that has a weight."""
+    asked: dict[str, Asked]
+
+
+class ScoreTable(Record):
+    """Models by benchmarks, with the best model first."""
+
+    columns: list[TableColumn]
+    table: list[TableRow]
+    warnings: list[str]
 
 
 class PublishedLine(Record):

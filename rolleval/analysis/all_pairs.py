@@ -6,7 +6,7 @@ and clusters. So only one run of a layout is read whole, and rows are matched an
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,16 +17,20 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rolleval.analysis.pairing import Numbers, Pairs, Scores, SharedRows, is_retry_of_the_same, scores_of, shared_rows
+from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import DamagedFileError, MissingFileError, NotComparableError
 from rolleval.runs.run import Run
+from rolleval.scoring.metrics import subject_of
 from rolleval.scoring.statistics import Cluster, mcnemar
-from rolleval.store.manifest import canonical_json
+from rolleval.store.manifest import Aggregation, canonical_json
 from rolleval.store.run_tables import sample_files, slots_of
 
 Pair = tuple[int, int]
 """The numbers of a baseline and a candidate."""
 
 _READERS = 4
+_MOST_PAIRS_OF_TOTALS = 1_000_000
+_GAIN_DIGITS = 3
 _NO_ANSWER = hash(None)
 
 
@@ -34,13 +38,33 @@ class PairTest(NamedTuple):
     gain: float
     """The sum over the shared rows of the candidate's score less the baseline's."""
     p: float
+    rows: int
+    clusters: Sequence[Cluster]
+    """The gains that were tested. There are none if the two runs rest on the same answers."""
+
+
+def weighted_test(tests: Sequence[PairTest], weights: Sequence[float]) -> PairTest:
+    """Test the weighted mean of a pair's differences on several benchmarks.
+
+    Each cluster's gain counts by its share in that mean, and gets its sign by lot as in McNemar's test.
+    """
+    if len(tests) == 1:
+        return tests[0]
+    shares = [weight / test.rows for test, weight in zip(tests, weights, strict=True)]
+    clusters = [
+        cluster._replace(gain=cluster.gain * share / min(shares))
+        for test, share in zip(tests, shares, strict=True)
+        for cluster in test.clusters
+    ]
+    gain = sum(cluster.gain * cluster.times for cluster in clusters)
+    return PairTest(gain, mcnemar(clusters), sum(test.rows for test in tests), clusters)
 
 
 class _Samples(NamedTuple):
     """All that is read of most runs. Each array has a value for every sample."""
 
     layout_digest: str
-    acc: NDArray[np.float64]
+    score: NDArray[np.float64]
     answers: Numbers | None
     """The hashes of the answers' ids, if another run may have the same answers."""
 
@@ -71,10 +95,11 @@ class _Totals(NamedTuple):
 
 
 class ScoresOfRuns:
-    """The `acc` of many runs, in 8 bytes a row for each, or 16 if another run has the same model."""
+    """One metric of many runs, in 8 bytes a row for each, or 16 if another run has the same model."""
 
-    def __init__(self, runs: Mapping[int, Run]) -> None:
+    def __init__(self, runs: Mapping[int, Run], metric: str = "acc") -> None:
         self._runs = runs
+        self._metric = metric
         self._runs_of_model = Counter(run.manifest.model.folder for run in runs.values())
         self._unreadable: dict[int, str] = {}
         self._known_layouts: dict[str, _Layout] = {}
@@ -91,7 +116,9 @@ class ScoresOfRuns:
                     except (MissingFileError, DamagedFileError) as error:
                         self._unreadable[number] = str(error)
 
-    def test_pairs(self, name: str, pairs: Iterable[Pair]) -> tuple[dict[Pair, PairTest], dict[Pair, str]]:
+    def test_pairs(
+        self, name: str, pairs: Iterable[Pair], aggregation: Aggregation = "rows"
+    ) -> tuple[dict[Pair, PairTest], dict[Pair, str]]:
         """Test pairs on one benchmark. Returns the tests, and the reasons why the other pairs do not compare."""
         tests: dict[Pair, PairTest] = {}
         reasons = {}
@@ -108,8 +135,11 @@ class ScoresOfRuns:
             except NotComparableError as error:
                 reasons |= dict.fromkeys(alike, error.reason)
             else:
-                tests |= self._test_alike(name, shared, alike)
+                tests |= self._test_alike(name, shared, alike, aggregation)
         return tests, reasons
+
+    def number_of(self, run: Run) -> int:
+        return next(number for number, own in self._runs.items() if own is run)
 
     def paired_with(self, baseline: int) -> dict[tuple[int, str], Pairs]:
         """Pair each other run's rows with the baseline's, on every benchmark on which the two compare."""
@@ -125,16 +155,25 @@ class ScoresOfRuns:
             if number != baseline and (layout, name) in shared
         }
 
-    def _test_alike(self, name: str, shared: SharedRows, pairs: list[Pair]) -> dict[Pair, PairTest]:
+    def _test_alike(
+        self, name: str, shared: SharedRows, pairs: list[Pair], aggregation: Aggregation
+    ) -> dict[Pair, PairTest]:
+        weights = _row_weights(name, self._scores[pairs[0][0]][name], shared, aggregation)
         firsts = {first for first, _ in pairs}
         seconds = {second for _, second in pairs}
-        before = {number: _totals(shared, self._scores[number][name].score[shared.before]) for number in firsts}
-        after = {number: _totals(shared, self._scores[number][name].score[shared.after]) for number in seconds}
+        before = {
+            number: _totals(shared, weights * self._scores[number][name].score[shared.before]) for number in firsts
+        }
+        after = {
+            number: _totals(shared, weights * self._scores[number][name].score[shared.after]) for number in seconds
+        }
         tests = {}
         for first, second in pairs:
-            test = _test(before[first], after[second])
-            is_self_comparison = self._pairs(name, shared, first, second).is_self_comparison
-            tests[first, second] = test._replace(p=1.0) if is_self_comparison else test
+            clusters = _gains(before[first], after[second])
+            gain = sum(cluster.gain * cluster.times for cluster in clusters)
+            if self._pairs(name, shared, first, second).is_self_comparison:
+                clusters = []
+            tests[first, second] = PairTest(gain, mcnemar(clusters), len(shared.before), clusters)
         return tests
 
     def _pairs(self, name: str, shared: SharedRows, first: int, second: int) -> Pairs:
@@ -149,27 +188,27 @@ class ScoresOfRuns:
 
     def _read(self, run: Run) -> _Samples:
         may_share_answers = self._runs_of_model[run.manifest.model.folder] > 1
-        columns = ["place", "acc", "answer_id"] if may_share_answers else ["place", "acc"]
+        columns = ["place", self._metric, "answer_id"] if may_share_answers else ["place", self._metric]
         tables = [table for _, table in sample_files(run.store, run.result, columns)]
         samples = pa.concat_tables(tables)
-        acc = samples["acc"].to_numpy()
+        score = samples[self._metric].to_numpy()
         digest = hashlib.sha256(canonical_json([_layout_facts(run), list(map(len, tables))]).encode())
         digest.update(samples["place"].to_numpy().tobytes())
-        digest.update(np.isnan(acc).tobytes())
+        digest.update(np.isnan(score).tobytes())
         answers = None
         if may_share_answers:
             answers = np.fromiter(map(hash, samples["answer_id"].to_pylist()), np.int64)
-        return _Samples(digest.hexdigest(), acc, answers)
+        return _Samples(digest.hexdigest(), score, answers)
 
     def _keep(self, number: int, samples: _Samples) -> None:
         run = self._runs[number]
         if samples.layout_digest not in self._known_layouts:
-            self._known_layouts[samples.layout_digest] = _layout_of(run, samples)
+            self._known_layouts[samples.layout_digest] = _layout_of(run, samples, self._metric)
         layout = self._known_layouts[samples.layout_digest]
         self._layouts[number] = layout
         for name, scores in layout.scores.items():
             own = layout.samples[name]
-            means = np.bincount(own.rows, samples.acc[own.positions]) / np.bincount(own.rows)
+            means = np.bincount(own.rows, samples.score[own.positions]) / np.bincount(own.rows)
             # The layout's answers are those of another run.
             rows = scores.rows.drop(["answer", "answer_id"])
             self._scores[number][name] = replace(scores, manifest=run.manifest, rows=rows, score=means)
@@ -188,8 +227,8 @@ def _layout_facts(run: Run) -> list[object]:
     ]
 
 
-def _layout_of(run: Run, samples: _Samples) -> _Layout:
-    scores = scores_of(run, "acc")
+def _layout_of(run: Run, samples: _Samples, metric: str) -> _Layout:
+    scores = scores_of(run, metric)
     slots = []
     benchmarks = []
     for _, table in sample_files(run.store, run.result, ["benchmark", "subset", "place"]):
@@ -199,7 +238,7 @@ def _layout_of(run: Run, samples: _Samples) -> _Layout:
     found = {}
     for name, own in scores.items():
         is_of_benchmark = np.repeat([benchmark == name for benchmark in benchmarks], list(map(len, slots)))
-        positions = np.flatnonzero(is_of_benchmark & ~np.isnan(samples.acc))
+        positions = np.flatnonzero(is_of_benchmark & ~np.isnan(samples.score))
         order = own.slot.argsort()
         rows = order[np.searchsorted(own.slot, slot_of_sample[positions], sorter=order)]
         found[name] = _RowSamples(positions, rows, positions[np.unique(rows, return_index=True)[1]])
@@ -210,6 +249,23 @@ def _shared(name: str, first: _Layout, second: _Layout) -> SharedRows:
     return shared_rows(name, first.run, second.run, first.scores, second.scores).shared
 
 
+def _row_weights(name: str, scores: Scores, shared: SharedRows, aggregation: Aggregation) -> NDArray[np.float64]:
+    """Return how much each shared row counts in a mean over rows, subsets or tasks. The weights' mean is 1."""
+    if aggregation == "rows":
+        return np.ones(len(shared.before))
+    benchmark = benchmark_named(name)
+    has_subsets = benchmark.layout.has_subsets
+    of_grouping = [groups["subset"] if has_subsets else subject_of(groups) for groups in scores.groupings]
+    subsets, of_row, sizes = np.unique(
+        np.array(of_grouping)[scores.grouping[shared.before]], return_inverse=True, return_counts=True
+    )
+    if aggregation == "tasks" and has_subsets:
+        tasks = list(map(benchmark.task_of, subsets))
+        sizes = sizes * np.array([tasks.count(task) for task in tasks])
+    weights = 1 / sizes[of_row]
+    return np.asarray(weights / weights.mean())
+
+
 def _totals(shared: SharedRows, scores: NDArray[np.float64]) -> _Totals:
     sums = shared.cluster_sums(scores)
     values = np.unique(sums)
@@ -217,14 +273,18 @@ def _totals(shared: SharedRows, scores: NDArray[np.float64]) -> _Totals:
     return _Totals(values, np.searchsorted(values, sums).astype(np.min_scalar_type(len(values) ** 2)))
 
 
-def _test(before: _Totals, after: _Totals) -> PairTest:
+def _gains(before: _Totals, after: _Totals) -> list[Cluster]:
     """McNemar's test needs only how often each gain occurs, which follows from how often each pair of totals does."""
     width = len(after.values)
-    index_type = np.promote_types(before.indices.dtype, after.indices.dtype)
-    kinds = before.indices.astype(index_type) * width + after.indices
-    times = np.bincount(kinds)
-    occurring = np.flatnonzero(times)
-    gains = after.values[occurring % width] - before.values[occurring // width]
+    if width * len(before.values) > _MOST_PAIRS_OF_TOTALS:
+        # A continuous metric's totals all differ. Rounding favours neither run, so the test stays valid.
+        every_gain = after.values[after.indices] - before.values[before.indices]
+        gains, times = np.unique(every_gain.round(_GAIN_DIGITS), return_counts=True)
+    else:
+        index_type = np.promote_types(before.indices.dtype, after.indices.dtype)
+        times = np.bincount(before.indices.astype(index_type) * width + after.indices)
+        occurring = np.flatnonzero(times)
+        gains = after.values[occurring % width] - before.values[occurring // width]
+        times = times[occurring]
     # The test does not depend on the clusters' sizes.
-    alike = [Cluster(1, gain, n) for gain, n in zip(gains.tolist(), times[occurring].tolist(), strict=True)]
-    return PairTest(float(gains @ times[occurring]), mcnemar(alike))
+    return [Cluster(1, gain, n) for gain, n in zip(gains.tolist(), times.tolist(), strict=True) if gain]

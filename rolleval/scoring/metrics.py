@@ -309,6 +309,12 @@ def _by_subject(cells: _Cells) -> _Cells | None:
     return [(cell._replace(subset=dict(cell.groups).get(dimension, MISSING_GROUP)), count) for cell, count in cells]
 
 
+def subject_of(groups: Mapping[str, str]) -> str:
+    """Return the subject of a row in a set that has no subsets."""
+    values = {name.casefold(): value for name, value in groups.items()}
+    return values.get(SUBJECT) or values.get(_FILE) or MISSING_GROUP
+
+
 def _with_cutoff_side(cell: Cell, cutoff: date) -> Cell:
     return cell._replace(groups=(*cell.groups, ("cutoff", side_of_cutoff(dict(cell.groups), cutoff))))
 

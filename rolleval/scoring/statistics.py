@@ -48,6 +48,15 @@ def gap_between(first: Metric, second: Metric) -> Metric:
     return Metric(value=gap, low=gap - below, high=gap + above)
 
 
+def weighted_mean(estimates: Sequence[Metric], weights: Sequence[float]) -> Metric:
+    """Return the weighted mean of independent estimates. Its interval is made from theirs, as Newcombe's is."""
+    shares = [(estimate, weight / fsum(weights)) for estimate, weight in zip(estimates, weights, strict=True)]
+    mean = fsum(part * estimate.value for estimate, part in shares)
+    below = hypot(*(part * (estimate.value - estimate.low) for estimate, part in shares))
+    above = hypot(*(part * (estimate.high - estimate.value) for estimate, part in shares))
+    return Metric(value=mean, low=mean - below, high=mean + above)
+
+
 def mean_gap(pairs: Sequence[tuple[Metric, Metric]], weights: Sequence[float]) -> Metric:
     """Return the weighted mean of first less second, over pairs of independent shares with Wilson's intervals."""
     total = fsum(weights)

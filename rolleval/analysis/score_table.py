@@ -1,0 +1,293 @@
+"""Make the table of models by benchmarks, with an overall figure, and find the best and those tied with it.
+
+Two models that compare are tied unless a paired test, corrected for all the pairs in the column, tells them apart.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import combinations
+
+from rolleval.analysis.all_pairs import PairTest, ScoresOfRuns, weighted_test
+from rolleval.datasets.catalog import benchmark_named
+from rolleval.results import (
+    Asked,
+    Metric,
+    ScoreTable,
+    TableColumn,
+    TableRow,
+    TableScore,
+    Weighting,
+)
+from rolleval.runs.run import Run
+from rolleval.scoring.statistics import SIGNIFICANT, holm, weighted_mean
+from rolleval.store.manifest import Aggregation
+from rolleval.text import excerpt
+
+_MOST_NAMES = 6
+_MEANS_OF_ACC = ("acc_subset_mean", "protocol_score")
+
+_Names = tuple[str, str]
+
+
+@dataclass
+class _Contest:
+    """One column's scores and tests, by the models' names."""
+
+    scores: dict[str, Metric] = field(default_factory=dict)
+    entrants: list[str] = field(default_factory=list)
+    """The models that may be ranked, which leaves out those that are behind."""
+    tests: dict[_Names, PairTest] = field(default_factory=dict)
+    reasons: dict[_Names, str] = field(default_factory=dict)
+    """Why the other pairs do not compare."""
+
+
+def table_of(
+    models: Mapping[str, Sequence[Run]],
+    weightings: Mapping[str, Weighting] = {},
+    *,
+    behind: Container[str] = (),
+    accs: ScoresOfRuns | None = None,
+) -> ScoreTable:
+    """Make the table of some models, in which the best comes first.
+
+    A model's runs have different benchmarks, and it may have none. A benchmark that is not in `weightings` has the
+    metric and the weight of its first run. The runs whose ids are in `behind` are shown but not ranked. `accs` saves
+    reading the samples again, and must have all the other complete runs.
+    """
+    by_benchmark: dict[str, dict[str, Run]] = {}
+    for name, runs in models.items():
+        for run in runs:
+            for selected in run.manifest.benchmarks:
+                by_benchmark.setdefault(selected.name, {}).setdefault(name, run)
+    ranked = [run for runs in models.values() for run in runs if run.result.complete and run.id not in behind]
+
+    @cache
+    def scores_in(column: str) -> ScoresOfRuns:
+        return accs if accs and column == "acc" else ScoresOfRuns(dict(enumerate(ranked)), column)
+
+    columns = []
+    contests = {}
+    for benchmark in dict.fromkeys([*(name for name in weightings if name in by_benchmark), *by_benchmark]):
+        of_models = by_benchmark[benchmark]
+        weighting = weightings.get(benchmark) or _weighting_of(next(iter(of_models.values())), benchmark)
+        contest = _contest(benchmark, weighting.metric, of_models, behind, scores_in)
+        contests[benchmark] = contest
+        weight = weighting.weight if contest.scores else 0.0
+        columns.append(TableColumn(name=benchmark, metric=weighting.metric, weight=weight))
+    placed = {benchmark: _placed(contest) for benchmark, contest in contests.items()}
+    overall = _placed(_overall_contest(columns, contests))
+    rows = []
+    for name in models:
+        own = {benchmark: of_models[name] for benchmark, of_models in by_benchmark.items() if name in of_models}
+        asked = {benchmark: _asked(run, benchmark, run.id in behind) for benchmark, run in own.items()}
+        scores = {benchmark: placed[benchmark].get(name) for benchmark in contests}
+        rows.append(TableRow(name=name, scores=scores, overall=overall.get(name), asked=asked))
+    rows.sort(key=_place)
+    warnings = [
+        *_findings(rows),
+        *_differences_in_asking(rows, columns),
+        *(text for benchmark, contest in contests.items() for text in _not_comparable(benchmark, contest)),
+        *_missing_scores(rows, columns),
+        *(f"{name}: {benchmark_named(name).title}." for name in contests if benchmark_named(name).is_home_built),
+    ]
+    return ScoreTable(columns=columns, table=rows, warnings=warnings)
+
+
+def _weighting_of(run: Run, benchmark: str) -> Weighting:
+    return Weighting()
+
+
+def _contest(
+    benchmark: str,
+    metric: str,
+    runs: Mapping[str, Run],
+    behind: Container[str],
+    scores_in: Callable[[str], ScoresOfRuns],
+) -> _Contest:
+    """Gather a column's scores, and test every pair of them. `scores_in` reads one column of all runs' samples."""
+    contest = _Contest()
+    for name, run in runs.items():
+        score = run.result.benchmarks[benchmark].metrics.get(metric) if run.result.complete else None
+        if score:
+            contest.scores[name] = score
+    contest.entrants = [name for name in contest.scores if runs[name].id not in behind]
+    if len(contest.entrants) < 2:
+        return contest
+    samples = scores_in("acc" if metric in _MEANS_OF_ACC else metric)
+    numbers = {name: samples.number_of(runs[name]) for name in contest.entrants}
+    pairs = {(numbers[first], numbers[second]): (first, second) for first, second in combinations(numbers, 2)}
+    tests, reasons = samples.test_pairs(benchmark, pairs, _aggregation(metric, runs[contest.entrants[0]]))
+    contest.tests = {pairs[pair]: test for pair, test in tests.items()}
+    contest.reasons = {pairs[pair]: reason for pair, reason in reasons.items()}
+    return contest
+
+
+def _aggregation(metric: str, run: Run) -> Aggregation:
+    if metric == "protocol_score":
+        return run.manifest.protocol.aggregation
+    return "subsets" if metric == "acc_subset_mean" else "rows"
+
+
+def _overall_contest(columns: Sequence[TableColumn], contests: Mapping[str, _Contest]) -> _Contest:
+    """Weigh the columns together, for the models that have a score in each that counts."""
+    counted = [contests[column.name] for column in columns if column.weight]
+    weights = [column.weight for column in columns if column.weight]
+    overall = _Contest()
+    if not counted:
+        return overall
+    for name in counted[0].scores:
+        if all(name in contest.scores for contest in counted):
+            overall.scores[name] = weighted_mean([contest.scores[name] for contest in counted], weights)
+    # Every column has the models in the same order, and so the same one first in each pair.
+    overall.entrants = [name for name in overall.scores if all(name in contest.entrants for contest in counted)]
+    for first, second in combinations(overall.entrants, 2):
+        tests = [contest.tests.get((first, second)) for contest in counted]
+        known = [test for test in tests if test]
+        if len(known) == len(counted):
+            overall.tests[first, second] = weighted_test(known, weights)
+    return overall
+
+
+def _comparable(contest: _Contest) -> list[str]:
+    """Return the models that are ranked: the one that compares with the most others, and those others."""
+    if len(contest.entrants) < 2:
+        return contest.entrants
+    tests = Counter(name for pair in contest.tests for name in pair)
+    centre = max(contest.entrants, key=lambda name: tests[name])
+    others = {name for pair in contest.tests if centre in pair for name in pair}
+    return [name for name in contest.entrants if name in others]
+
+
+def _placed(contest: _Contest) -> dict[str, TableScore]:
+    """Give each score its standing, and the range of ranks that its ties allow."""
+    ranked = _comparable(contest)
+    tests = {pair: test for pair, test in contest.tests.items() if set(pair) <= set(ranked)}
+    tied: dict[str, list[str]] = {name: [] for name in ranked}
+    beaten_by: dict[str, list[str]] = {name: [] for name in ranked}
+    for (first, second), p in zip(tests, holm([test.p for test in tests.values()]), strict=True):
+        if p >= SIGNIFICANT:
+            tied[first].append(second)
+            tied[second].append(first)
+        elif tests[first, second].gain > 0:
+            beaten_by[first].append(second)
+        else:
+            beaten_by[second].append(first)
+    # A higher score on other rows does not make up for a loss on the shared ones.
+    best = min(ranked, key=lambda name: (len(beaten_by[name]), -contest.scores[name].value), default="")
+    placed = {}
+    for name, score in contest.scores.items():
+        if name not in ranked:
+            placed[name] = TableScore(**dict(score), standing="not ranked")
+            continue
+        standing = "not ranked"
+        if name == best:
+            standing = "best"
+        elif best in tied[name]:
+            standing = "tied"
+        elif beaten_by[name]:
+            standing = "worse"
+        highest_rank = len(beaten_by[name]) + 1
+        placed[name] = TableScore(
+            **dict(score), standing=standing, ranks=(highest_rank, highest_rank + len(tied[name]))
+        )
+    return placed
+
+
+def _place(row: TableRow) -> tuple[bool, bool, float]:
+    """Return the key that sorts the best first, then models that are not ranked, and last those without a figure."""
+    overall = row.overall
+    if not overall:
+        return True, True, 0.0
+    return False, overall.standing == "not ranked", -overall.value
+
+
+def _asked(run: Run, benchmark: str, is_behind: bool) -> Asked:
+    result = run.result
+    prompting = result.prompting
+    figures = result.benchmarks.get(benchmark)
+    selected = next(selected for selected in run.manifest.benchmarks if selected.name == benchmark)
+    has_shots = selected.shots or any(subset.shot_rows for subset in selected.subsets)
+    ways = {
+        "system prompt": prompting.system_prompt,
+        f"thinking {result.thinking}": result.thinking,
+        "constrained": result.constrained,
+        "no chat template": result.completions,
+        "rotated": prompting.rotate,
+        f"{prompting.repeats} repeats": prompting.repeats > 1,
+        "all prompts": prompting.all_prompts,
+        "limited": result.limit,
+        "sampled": figures and figures.sample,
+        "retried": result.retry,
+    }
+    return Asked(
+        run_id=run.id,
+        complete=result.complete,
+        is_behind=is_behind,
+        rows=figures.rows if figures else selected.population,
+        shots=prompting.shots if has_shots else 0,
+        method=result.method,
+        protocol=result.protocol,
+        ways=[way for way, is_used in ways.items() if is_used],
+        metrics=[name for name, metric in figures.metrics.items() if metric] if figures else [],
+        memorised_releases=figures.memorised_releases if figures else [],
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(excerpt(name, 60) for name in names[:_MOST_NAMES])
+    return shown if len(names) <= _MOST_NAMES else f"{shown} and {len(names) - _MOST_NAMES} more"
+
+
+def _findings(rows: Sequence[TableRow]) -> Iterator[str]:
+    for row in rows:
+        for benchmark, asked in row.asked.items():
+            if asked.memorised_releases:
+                yield (
+                    f"{_listed([row.name])} has memorised keys of {benchmark}, which inflates its score. "
+                    f"`rolleval contamination` has the evidence, on run {asked.run_id}."
+                )
+
+
+def _differences_in_asking(rows: Sequence[TableRow], columns: Sequence[TableColumn]) -> Iterator[str]:
+    for column in columns:
+        scored = {row.name: row.asked[column.name] for row in rows if row.scores[column.name]}
+        models: dict[tuple[object, ...], list[str]] = defaultdict(list)
+        for name, asked in scored.items():
+            models[asked.shots, asked.method, asked.protocol, *asked.ways].append(name)
+        if len(models) > 1:
+            ways = [f"{_listed(names)}: {', '.join(scored[names[0]].in_words)}" for names in models.values()]
+            yield f"The models were asked differently on {column.name}. {'. '.join(ways)}."
+        if len({asked.rows for asked in scored.values() if not asked.is_behind}) > 1:
+            yield f"The rows of {column.name} differ. Each score is on its own, and each test on the shared ones."
+
+
+def _not_comparable(benchmark: str, contest: _Contest) -> Iterator[str]:
+    ranked = _comparable(contest)
+    models: dict[str, list[str]] = defaultdict(list)
+    for name in contest.entrants:
+        reasons = [reason for pair, reason in contest.reasons.items() if name in pair and name not in ranked]
+        if reasons:
+            models[reasons[0]].append(name)
+    for reason, names in models.items():
+        yield f"Not comparable on {benchmark}, and so not ranked: {_listed(names)}. The reason: {reason.rstrip('.')}."
+
+
+def _missing_scores(rows: Sequence[TableRow], columns: Sequence[TableColumn]) -> Iterator[str]:
+    behind = [row.name for row in rows if any(asked.is_behind for asked in row.asked.values())]
+    if behind:
+        yield f"Behind, with the scores of an earlier run, and so not ranked: {_listed(behind)}."
+    for column in columns:
+        asked = {row.name: row.asked[column.name] for row in rows if column.name in row.asked}
+        incomplete = [name for name, own in asked.items() if not own.complete]
+        if incomplete:
+            yield f"Incomplete on {column.name}, and so without a score there: {_listed(incomplete)}."
+        finished = [own for own in asked.values() if own.complete]
+        lacking = [row.name for row in rows if row.asked and not row.scores[column.name] and row.name not in incomplete]
+        if column.weight and lacking:
+            yield f"Without {column.metric} on {column.name}, and so without an overall figure: {_listed(lacking)}."
+        elif finished and not any(row.scores[column.name] for row in rows):
+            known = finished[0].metrics
+            lack = f"has no {column.metric}, only {', '.join(known)}" if known else "has no keys"
+            yield f"{column.name} {lack}, so the overall figure leaves it out."
