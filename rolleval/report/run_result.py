@@ -8,6 +8,7 @@ from rolleval.datasets.catalog import benchmark_named
 from rolleval.models.prices import is_stated
 from rolleval.report.cells import (
     METRIC_TITLES,
+    finding_note,
     interval_cells,
     p_value,
     percent,
@@ -59,7 +60,9 @@ def result_blocks(result: RunResult, *, to_publish: bool = False, with_paths: bo
         yield Line(f"Scores are percentages{but}, with their 95% intervals in brackets.", "dim")
     for name, benchmark in result.benchmarks.items():
         yield Gap()
-        yield Heading(f"{name}: {benchmark.title}. Protocol {result.protocol.title}, method {result.method}")
+        heading = f"{name}: {benchmark.title}. Protocol {result.protocol.title}, method {result.method}"
+        # In LaTeX this heading is a table's caption, and nothing else says whose score it is.
+        yield Heading(f"{result.label} on {heading}, {result.prompting.shots}-shot" if to_publish else heading)
         if result.complete:
             yield from _benchmark_blocks(name, benchmark, result, to_publish)
         else:
@@ -237,7 +240,14 @@ def price_line(price: Price) -> str:
     return f"A million tokens cost {dollars(price.input)} in and {dollars(price.output)} out, by {source}."
 
 
-def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_publish: bool) -> Iterator[Block]:
+def _scores_table(result: BenchmarkResult, run: RunResult) -> Table:
+    """Put a benchmark's scores into a table, since LaTeX prints nothing else."""
+    rows = [[METRIC_TITLES.get(name, name), with_interval(value, name)] for name, value in result.metrics.items()]
+    about = [counted(result.rows, "row"), extent_note(run, result), finding_note(result.memorised_releases)]
+    return Table(["metric", "score"], rows, notes=[Line(f"{', '.join(filter(None, about))}.")])
+
+
+def _headline(result: BenchmarkResult, run: RunResult) -> Iterator[Line]:
     figures = {m: f"{METRIC_TITLES.get(m, m)} {with_interval(value, m)}" for m, value in result.metrics.items()}
     continuous = [figures.pop(metric) for metric in CONTINUOUS_METRICS[run.method]]
     of_replies = [figures.pop(metric) for metric in ("valid_acc", "coverage") if metric in figures]
@@ -248,6 +258,13 @@ def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_pub
     yield Line(headline, "bold cyan")
     if continuous or of_replies:
         yield Line("   ".join([*continuous, *of_replies]))
+
+
+def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_publish: bool) -> Iterator[Block]:
+    if to_publish:
+        yield _scores_table(result, run)
+    else:
+        yield from _headline(result, run)
     beside = {"chance": result.chance, "ceiling": result.ceiling} if result.scored else {}
     if result.scored and run.prompting.rotate:
         beside["position bias"] = result.position_bias
