@@ -19,13 +19,13 @@ This page is generated from the commands' declarations, as `--help` is. A [confi
 def reference() -> str:
     of_run = {argument.name: _help(argument) for argument in _arguments(app["run"])}
     sections = [_OPENING]
-    for name, command in _commands(app, ()):
+    for name, command in commands_of(app):
         arguments = _arguments(command)
         shared = [own.name for own in arguments if name != "run" and of_run.get(own.name) == _help(own)]
         sections.append(f"## {name}\n\n{inspect.cleandoc(command.help)}\n")
         others = [argument for argument in arguments if argument.name not in shared]
         for heading, group in (
-            groupby(sorted(others, key=_heading), _heading) if name == "run" else [("", iter(others))]
+            groupby(sorted(others, key=_position), _heading) if name == "run" else [("", iter(others))]
         ):
             rows = [f"| `{argument.name}` | {_help(argument)} |\n" for argument in group]
             if rows:
@@ -37,12 +37,12 @@ def reference() -> str:
     return "\n".join(sections)
 
 
-def _commands(parent: App, path: tuple[str, ...]) -> Iterator[tuple[str, App]]:
+def commands_of(parent: App, path: tuple[str, ...] = ()) -> Iterator[tuple[str, App]]:
     for name in (name for name in parent if not name.startswith("-")):
         if parent[name].default_command:
             yield " ".join((*path, name)), parent[name]
         else:
-            yield from _commands(parent[name], (*path, name))
+            yield from commands_of(parent[name], (*path, name))
 
 
 def _arguments(command: App) -> list[Argument]:
@@ -50,8 +50,11 @@ def _arguments(command: App) -> list[Argument]:
 
 
 def _heading(argument: Argument) -> str:
-    name = argument.parameter.group[0].name  # type: ignore[index]
-    return "" if name == "Parameters" else str(name)
+    return str(argument.parameter.group[0].name)  # type: ignore[index]
+
+
+def _position(argument: Argument) -> int:
+    return int(argument.parameter.group[0].sort_key)  # type: ignore[index]
 
 
 def _help(argument: Argument) -> str:

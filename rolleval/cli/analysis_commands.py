@@ -6,7 +6,7 @@ from cyclopts import Parameter, validators
 
 from rolleval.api import reading
 from rolleval.cli import output
-from rolleval.cli.flags import FormatFlag, Given, JsonFlag, LeaderboardFlag, RunArgument, StoreFlag, with_flags
+from rolleval.cli.flags import FormatFlag, Given, JsonFlag, LatestRunArgument, LeaderboardFlag, StoreFlag, with_flags
 from rolleval.config import (
     ServerOptions,
     SourceOptions,
@@ -100,7 +100,7 @@ def compare(
 
 
 def contamination(
-    run: RunArgument,
+    run: LatestRunArgument = "latest",
     /,
     *,
     reference: Annotated[

@@ -1,78 +1,20 @@
-"""Register the commands, and turn each kind of error into a message and an exit status."""
+"""Run a command, and turn each kind of error into a message and an exit status."""
 
 import errno
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
 
-from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
+from cyclopts import CycloptsError, MissingArgumentError, UnknownOptionError
 
-import rolleval
-from rolleval.cli import (
-    analysis_commands,
-    data_commands,
-    exchange_commands,
-    report_commands,
-    result_commands,
-    run_commands,
-    service_commands,
-    snapshot_commands,
-    steering_commands,
-)
+from rolleval.cli.commands import make_app
 from rolleval.cli.flags import unknown_flag
 from rolleval.cli.output import BAD_INPUT, INCOMPLETE, notices
 from rolleval.errors import HubUnavailableError, RollevalError
 from rolleval.report.terminal import NoticeHandler, say
 
-app = App(
-    name="rolleval",
-    help="Evaluate language models on ArxivRollBench, RUBIN and NewReasoning.",
-    version=lambda: str(rolleval.__version__),
-    default_parameter=Parameter(negative=(), show_default=False),
-    result_action="return_value",
-    suppress_keyboard_interrupt=False,
-    help_format="plaintext",
-)
-_COMMANDS: tuple[Callable[..., int | None], ...] = (
-    run_commands.run,
-    run_commands.resume,
-    run_commands.retry,
-    run_commands.rescore,
-    run_commands.merge,
-    result_commands.runs,
-    result_commands.show,
-    steering_commands.stop,
-    report_commands.report,
-    report_commands.view,
-    result_commands.export,
-    analysis_commands.compare,
-    analysis_commands.contamination,
-    analysis_commands.audit,
-    data_commands.datasets,
-    data_commands.fetch,
-    data_commands.verify,
-    steering_commands.delete,
-    steering_commands.prune,
-    service_commands.pick,
-    exchange_commands.prompts,
-    exchange_commands.import_,
-    exchange_commands.eval,
-    result_commands.leaderboard,
-    service_commands.roll,
-    service_commands.serve,
-    service_commands.deploy,
-)
-for index, command in enumerate(_COMMANDS):
-    app.command(command, name=command.__name__.rstrip("_"), sort_key=index)
-submit = App(name="submit", help="Hand a run to a cluster's scheduler.", sort_key=len(_COMMANDS))
-submit.command(run_commands.slurm)
-app.command(submit)
-snapshot = App(name="snapshot", help="Build a fresh snapshot from new arXiv papers.", sort_key=len(_COMMANDS) + 1)
-snapshot.command(snapshot_commands.harvest, sort_key=0)
-snapshot.command(snapshot_commands.build, sort_key=1)
-app.command(snapshot)
+app = make_app()
 
 
 def execute(arguments: list[str]) -> int:
@@ -84,6 +26,11 @@ def execute(arguments: list[str]) -> int:
     except UnknownOptionError as error:
         offered = [name for argument in error.argument_collection for name in argument.names]
         say(notices, f"rolleval: {unknown_flag(error.token.keyword or error.token.value, offered)}", "red")
+        return BAD_INPUT
+    except MissingArgumentError as error:
+        *_, command = app.parse_commands(arguments)[1]
+        say(notices, f"rolleval: {error}", "red")
+        say(notices, f"Usage: {command.usage}")
         return BAD_INPUT
     except (CycloptsError, RollevalError) as error:
         say(notices, f"rolleval: {error}", "red")

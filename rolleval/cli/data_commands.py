@@ -57,7 +57,7 @@ def fetch(
             if pinned.benchmark.layout.has_subsets
             else f"the split {pinned.split}"
         )
-        say(output.results, f"{pinned.benchmark.name}: {rows} of {where} are pinned in {opened.uri}.")
+        say(output.results, f"{pinned.benchmark.name}: pinned {rows} of {where} in {opened.uri}.")
         for warning in (warning for subset in pinned.subsets for warning in subset.warnings):
             say(output.notices, f"Warning: {warning}", "yellow")
 
@@ -68,7 +68,10 @@ def verify(
     store: StoreFlag = None,
     json: JsonFlag = False,
 ) -> int:
-    """Read every file of a store, and check that they agree. Exit status: 0 sound, 1 not."""
+    """Read every file of a store, and check that they agree.
+
+    Exit status: 0 sound, 1 not.
+    """
     from rolleval.analysis.verification import verify_store
 
     verification = verify_store(open_store(store or default_store()), repair=repair)

@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rolleval.cli import output
-from rolleval.cli.flags import ConfigFlag, Given, JsonFlag, run_config, with_flags
+from rolleval.cli.flags import REQUIRED, ConfigFlag, Given, JsonFlag, flag_group, run_config, with_flags
 from rolleval.cli.run_commands import DryRunFlag, run_and_print, run_or_preview
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
@@ -20,14 +20,17 @@ _EVALSCOPE = "EvalScope's flags"
 
 
 def _of_evalscope(words: str) -> Parameter:
-    return Parameter(help=words, group=_EVALSCOPE)
+    return Parameter(help=words, group=flag_group(_EVALSCOPE))
 
 
 @with_flags(RunConfig)
 def prompts(
     *,
     target: Annotated[
-        str, Parameter(name="--output", help="The file to write; - is standard output.", allow_leading_hyphen=True)
+        str,
+        Parameter(
+            name="--output", help="The file to write; - is standard output.", allow_leading_hyphen=True, group=REQUIRED
+        ),
     ],
     reasoning_model: Annotated[
         bool | None,

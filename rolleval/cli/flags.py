@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -47,22 +47,47 @@ _EQUIVALENTS = {
 _OF_EVAL = ("generation-config", "dataset-args", "eval-type")
 
 
+_HEADINGS = (
+    *("Arguments", "Required", "Flags", "Slurm", "Model", "Rows", "Prompts", "Generation", "Cost", "Requests"),
+    *("Local model", "Judge", "More than one machine", "Name and trackers", "EvalScope's flags", "Store and output"),
+)
+"""The groups of flags, in the order in which every command's help lists them."""
+_NEEDED_FOR_A_RUN = ("model", "datasets")
+_OF_TRACKING = ("name", "tag", "mlflow", "tensorboard", "wandb")
+
+
+@cache
+def flag_group(heading: str) -> Group:
+    return Group(heading, sort_key=_HEADINGS.index(heading) if heading in _HEADINGS else len(_HEADINGS))
+
+
+ARGUMENTS = flag_group("Arguments")
+REQUIRED = flag_group("Required")
+OTHER_FLAGS = flag_group("Flags")
+_STORE_AND_OUTPUT = flag_group("Store and output")
+
+
 def _not_blank(_: type, store: str | None) -> None:
     """An unset variable in a script must not come to mean the default store."""
     if store is not None and not store.strip():
         raise InputError("--store is empty")
 
 
-StoreFlag = Annotated[str | None, Parameter(help=DataConfig.model_fields["store"].description, validator=_not_blank)]
-JsonFlag = Annotated[bool, Parameter(help="Print only JSON on standard output.")]
+StoreFlag = Annotated[
+    str | None,
+    Parameter(help=DataConfig.model_fields["store"].description, validator=_not_blank, group=_STORE_AND_OUTPUT),
+]
+JsonFlag = Annotated[bool, Parameter(help="Print only JSON on standard output.", group=_STORE_AND_OUTPUT)]
 FormatFlag = Annotated[
-    TableFormat, Parameter(help="Default: text. csv has each figure as a share, on a row of its own.")
+    TableFormat,
+    Parameter(help="Default: text. csv has each figure as a share, on a row of its own.", group=_STORE_AND_OUTPUT),
 ]
 LeaderboardFlag = Annotated[
     str | None, Parameter(help="Place the scores in a published table: a CSV file with model, release, S, C and P.")
 ]
 ConfigFlag = Annotated[Path | None, Parameter(help="A TOML file with these flags' names as keys.")]
 RunArgument = Annotated[str, Parameter(help="A run's id, the start of one, its name, or latest.")]
+LatestRunArgument = Annotated[str, Parameter(help="A run's id, the start of one, or its name. Default: latest.")]
 Words = Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)]
 
 ACCESS_FLAGS = ("api_key", "api_key_command", "header", "stream")
@@ -141,21 +166,27 @@ def run_config(path: Path | None, given: Mapping[str, Any]) -> tuple[RunConfig, 
 
 
 def _parameters(declared: Mapping[str, type[Options]]) -> Iterator[inspect.Parameter]:
-    groups: dict[str, Group] = {}
     for name, kind in declared.items():
         field = kind.model_fields[name]
-        declarer = next(base for base in kind.__mro__ if name in inspect.get_annotations(base))
-        heading = declarer.heading if issubclass(declarer, Options) else Options.heading
-        group = (
-            heading if heading == Options.heading else groups.setdefault(heading, Group(heading, sort_key=len(groups)))
-        )
+        group = _group_of(name, kind)
         words = field.description or ""
-        if field.is_required():
-            words += " Required."
-        elif type(field.default) in (str, int, float):
+        if type(field.default) in (str, int, float):
             words += f" Default: {field.default}."
         hint = Annotated[_SPECIAL_SYNTAX.get(name) or _flag_type(field.annotation), Parameter(help=words, group=group)]  # type: ignore[valid-type]
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+
+
+def _group_of(name: str, kind: type[Options]) -> Group:
+    if kind.model_fields[name].is_required() or name in _NEEDED_FOR_A_RUN:
+        return REQUIRED
+    if name == "store":
+        return _STORE_AND_OUTPUT
+    if name in _OF_TRACKING:
+        return flag_group("Name and trackers")
+    declarer = next(base for base in kind.__mro__ if name in inspect.get_annotations(base))
+    if not issubclass(declarer, Options) or declarer.heading == Options.heading:
+        return OTHER_FLAGS
+    return flag_group(declarer.heading)
 
 
 def _flag_type(annotation: Any) -> Any:

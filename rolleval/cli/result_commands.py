@@ -13,10 +13,10 @@ from rich.text import Text
 
 from rolleval.api import reading
 from rolleval.cli import output
-from rolleval.cli.flags import FormatFlag, JsonFlag, LeaderboardFlag, RunArgument, StoreFlag, Words
+from rolleval.cli.flags import FormatFlag, JsonFlag, LatestRunArgument, LeaderboardFlag, RunArgument, StoreFlag, Words
 from rolleval.errors import InputError, did_you_mean
 from rolleval.pipeline.answering.lost_answers import lost_usage
-from rolleval.report.cells import plain_percent, with_finding
+from rolleval.report.cells import plain_percent, protocol_on, with_finding
 from rolleval.report.run_result import incomplete_notice, result_figures, result_with_state
 from rolleval.report.states import process_table, state_line
 from rolleval.report.tables import Table
@@ -68,7 +68,7 @@ def runs(
 
 
 def show(
-    run: RunArgument,
+    run: LatestRunArgument = "latest",
     /,
     *,
     format: FormatFlag = "text",
@@ -78,7 +78,10 @@ def show(
     store: StoreFlag = None,
     json: JsonFlag = False,
 ) -> int:
-    """Show a run's scores, or its state and progress. Exit status: 0 if the run is complete, 1 if not."""
+    """Show a run's scores, or its state and progress.
+
+    Exit status: 0 if the run is complete, 1 if not.
+    """
     format = output.format_of(format, json)
     opened = open_run(reading.store_at(store), run, scoring=scoring)
     if follow:
@@ -194,7 +197,8 @@ def _as_row(run: RunSummary) -> list[str]:
     for name, acc in accs.items():
         score = f"{name} {plain_percent(acc.value) if acc else 'unscored'}{note}"
         scores.append(with_finding(score, run.memorised_releases.get(name, [])))
-    ways = [excerpt(run.protocol.title, 30), str(run.method)]
+    protocol = protocol_on(run.protocol, run.metrics or run.datasets)
+    ways = [excerpt(protocol, 30), str(run.method)] if protocol else [str(run.method)]
     if run.constrained:
         ways.append("constrained")
     if run.thinking:

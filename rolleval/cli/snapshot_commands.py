@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rolleval.cli import output
-from rolleval.cli.flags import Given, JsonFlag, with_flags
+from rolleval.cli.flags import REQUIRED, Given, JsonFlag, with_flags
 from rolleval.config import validated
 from rolleval.datasets.catalog import HOME_BUILT
 from rolleval.report.terminal import say
@@ -18,7 +18,9 @@ from rolleval.text import counted, tallied
 def harvest(
     *,
     given: Given,
-    target: Annotated[str, Parameter(name="--output", help="A .jsonl file or a folder, here or on S3.")],
+    target: Annotated[
+        str, Parameter(name="--output", help="A .jsonl file or a folder, here or on S3.", group=REQUIRED)
+    ],
     json: JsonFlag = False,
 ) -> int:
     """Fetch the text of the arXiv papers that were first submitted in a window. Run it again to go on.
@@ -55,9 +57,9 @@ def harvest(
 @with_flags(BuildSettings)
 def build(
     *,
-    papers: Annotated[str, Parameter(help="The file or folder that harvest wrote.")],
+    papers: Annotated[str, Parameter(help="The file or folder that harvest wrote.", group=REQUIRED)],
     given: Given,
-    target: Annotated[str, Parameter(name="--output", help="A folder, here or on S3.")],
+    target: Annotated[str, Parameter(name="--output", help="A folder, here or on S3.", group=REQUIRED)],
     json: JsonFlag = False,
 ) -> None:
     """Cut sequencing, cloze and prediction questions from papers, in ArxivRollBench's layout."""

@@ -1,9 +1,11 @@
 """Format scores for a table's cells and for sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from rolleval.results import BITS_PER_BYTE, Metric
+from rolleval.config import BUILT_IN_PROTOCOLS
+from rolleval.datasets.catalog import benchmark_named
+from rolleval.results import BITS_PER_BYTE, Method, Metric, ProtocolName
 
 METRIC_TITLES = {
     "acc_subset_mean": "mean over subsets",
@@ -45,6 +47,19 @@ def with_interval(estimate: Estimate | None, metric: str, sign: str = "") -> str
 
 def points(change: Estimate, metric: str = "acc") -> str:
     return with_interval(change, metric, "+")
+
+
+def protocol_on(protocol: ProtocolName, benchmarks: Iterable[str]) -> str | None:
+    """Return a protocol's title, or None if it touches none of these. A built-in one touches only ArxivRollBench."""
+    if protocol.name in BUILT_IN_PROTOCOLS and not any(benchmark_named(name).faults for name in benchmarks):
+        return None
+    return protocol.title
+
+
+def how_asked(protocol: ProtocolName, method: Method, benchmarks: Iterable[str]) -> str:
+    """Name the protocol, if it touches any of these benchmarks, and the method."""
+    title = protocol_on(protocol, benchmarks)
+    return f"protocol {title}, method {method}" if title else f"method {method}"
 
 
 def plain_percent(share: float | None) -> str:
