@@ -39,7 +39,7 @@ BUILT_IN_PROTOCOLS = ("standard", "evalscope", "repaired")
 Hub = Literal["huggingface", "modelscope"]
 ColumnRole = Literal[
     "question", "passage", "options", "answer", "answer_letter", "answer_text", "answer_index", "answer_number",
-    "correct", "incorrect", "instruction", "id", "groups", "ignore",
+    "correct", "incorrect", "scored", "instruction", "id", "groups", "ignore",
 ]  # fmt: skip
 
 _HEADER = re.compile(r" *([A-Za-z0-9_.-]+) *= *(env:[A-Za-z_][A-Za-z0-9_]*|(?!env:)[!-~](?:[ -~]*[!-~])?) *")
@@ -355,7 +355,9 @@ class SourceOptions(Options):
     columns: Annotated[dict[ColumnRole, list[str]], BeforeValidator(_column_roles)] = {}
     """For a set of your own, ROLE=COLUMN, such as question=stem options=a,b,c answer=gold passage=doc."""
     encoding: Annotated[_Text, AfterValidator(_encoding)] | None = None
-    """The encoding of those of your text files that are not UTF-8, such as cp1251. Default: detected."""
+    """The encoding of your text files, such as cp1251. Default: detected."""
+    skip_broken_rows: bool = False
+    """Go on without the rows of your files that cannot be read. The result counts them."""
     hub: Hub = "huggingface"
     """Where to download from."""
     split: Literal["test", "shots"] = Field(default="test", title="MERA split")

@@ -41,6 +41,10 @@ class BrokenRowError(ValueError):
     """A row cannot be used. The reader that catches this adds the file and the line."""
 
 
+class UnclearFileError(BrokenRowError):
+    """A row shows that its whole file cannot be read as it is, so that skipping the row would not help."""
+
+
 class Row(NamedTuple):
     """One question, in the same form whichever benchmark and file it came from."""
 

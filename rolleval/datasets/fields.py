@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import lru_cache
@@ -37,6 +37,16 @@ def folded(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         first = fields.setdefault(fold(name), value)
         if first is not value and first != value:
             raise BrokenRowError(f"the field {quoted(name)} appears twice, with different values")
+    return fields
+
+
+def unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """Collect an object's fields under their names as they are written, since those may be the texts of options."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for name, value in pairs:
+            if fields[name] is not value and fields[name] != value:
+                raise BrokenRowError(f"the field {quoted(name)} appears twice, with different values")
     return fields
 
 

@@ -1,18 +1,19 @@
-"""Stream the rows of a user's file: JSON, JSON Lines, CSV, TSV or Parquet."""
+"""Stream the rows of a user's file: JSON, JSON Lines, CSV, TSV, Parquet or Arrow."""
 
 import csv
 import io
 import json
 import re
 import string
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from itertools import chain, islice, takewhile
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol, TextIO, cast
+from typing import Any, ClassVar, Protocol, TextIO, cast
 
 import ijson
 import pyarrow as pa
@@ -29,6 +30,7 @@ from rolleval.datasets.fields import (
     fold,
     folded,
     quoted,
+    unique,
 )
 from rolleval.datasets.text_files import open_text
 from rolleval.errors import InputError
@@ -41,8 +43,15 @@ _FORMATS = {
     ".parquet": "parquet",
     ".csv": "table",
     ".tsv": "table",
+    ".arrow": "arrow",
+    ".txt": "text",
 }
-_DECODER = json.JSONDecoder(object_pairs_hook=folded)
+ENDINGS = ".jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow"
+_LISTS_OF_ROWS = ("data", "examples")
+"""A JSON document may have its rows under one of these names, as MERA's and BIG-bench's do."""
+_SHARED_FIELDS = ("task_prefix",)
+"""What such a document says under one of these names belongs to each of its rows."""
+_DECODER = json.JSONDecoder(object_pairs_hook=unique)
 # Joined files leave a byte-order mark between rows, and DOS tools a Ctrl-Z at the end.
 _PADDING = " \t\n\f\xa0\ufeff\x1a"
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
@@ -54,6 +63,7 @@ _PIECE_CHARS = 1 << 16
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 100
 _BATCH_ROWS = 64
+_ARROW_FILE = b"ARROW1"
 _MOST_ROW_BYTES = 4 * MAX_ROW_CHARS
 # Real text never packs to a hundredth, and a column with few values is stored once for all its rows.
 _MOST_UNPACKED_BYTES = 64 << 20
@@ -62,10 +72,19 @@ _MOST_LIST_ITEMS = 30_000_000
 
 
 class RowReader(Protocol):
-    location: str
-    """Where the row starts that is being read, or that was returned last, such as `line 3`."""
+    @property
+    def location(self) -> str:
+        """Where the row starts that is being read, or that was returned last, such as `line 3`."""
 
     def __iter__(self) -> Iterator[RawRow]: ...
+
+
+OnBrokenLine = Callable[[BrokenRowError], None]
+"""Such a function is told of a line that is no row. If it returns, reading goes on with the next line."""
+
+
+def refuse(error: BrokenRowError) -> None:
+    raise error
 
 
 @dataclass(frozen=True)
@@ -79,9 +98,23 @@ def format_of(path: PurePosixPath) -> str | None:
     return _FORMATS.get(path.suffix.lower().replace(" ", ""))
 
 
+def is_table(file: LocalFile, encoding: str | None) -> bool:
+    """Tell whether a file is CSV or TSV. One that ends in .txt is, unless it begins like JSON."""
+    kind = format_of(PurePosixPath(file.label))
+    if kind != "text":
+        return kind == "table"
+    with open_text(file.path, file.label, encoding) as text:
+        return not text.read(_PIECE_CHARS).lstrip(_PADDING).startswith(("{", "["))
+
+
 @contextmanager
 def open_rows(
-    file: LocalFile, required: Sequence[str], encoding: str | None = None, *, has_header: bool = True
+    file: LocalFile,
+    required: Sequence[str],
+    encoding: str | None = None,
+    *,
+    has_header: bool = True,
+    on_broken: OnBrokenLine = refuse,
 ) -> Iterator[RowReader]:
     """Open a file by its name's ending. A `BrokenRowError` in the context is reported with the file and the line."""
     rows: RowReader
@@ -90,9 +123,14 @@ def open_rows(
             kind = format_of(PurePosixPath(file.label))
             if kind == "parquet":
                 rows = ParquetRows(file.path)
+            elif kind == "arrow":
+                rows = ArrowRows(file.path)
             else:
                 text = stack.enter_context(open_text(file.path, file.label, encoding))
-                rows = TableRows(text, required, has_header) if kind == "table" else _json_rows(text)
+                if is_table(file, encoding):
+                    rows = TableRows(text, required, has_header, on_broken)
+                else:
+                    rows = _json_rows(text, on_broken)
             yield rows
     except BrokenRowError as error:
         raise InputError(f"{file.label}, {rows.location}: {error}") from None
@@ -105,7 +143,7 @@ def read_side_table(
 ) -> None:
     """Give `take` each row of a small table that comes apart from a dataset, such as late targets."""
     if not format_of(PurePosixPath(location)):
-        raise InputError(f"{location} must end in .csv, .tsv, .jsonl, .json or .parquet")
+        raise InputError(f"{location} must end in {ENDINGS}")
     path = Path(location).expanduser()
     if not path.is_file():
         raise InputError(f"there is no file {location}")
@@ -114,7 +152,7 @@ def read_side_table(
             take(raw)
 
 
-def _json_rows(file: TextIO) -> RowReader:
+def _json_rows(file: TextIO, on_broken: OnBrokenLine) -> RowReader:
     """Choose the reader by the first line, since either layout may have either ending."""
     start = file.tell()
     lines = (line.strip(_PADDING) for line in iter(partial(file.readline, MAX_ROW_CHARS + 1), ""))
@@ -123,16 +161,27 @@ def _json_rows(file: TextIO) -> RowReader:
     except (ValueError, RecursionError):
         first = None
     file.seek(start)
-    return (
-        JsonLines(file) if isinstance(first, dict) and not isinstance(first.get("data"), list) else JsonDocument(file)
-    )
+    if isinstance(first, dict) and not _wraps_rows(first):
+        return JsonLines(file, on_broken)
+    return JsonDocument(file)
+
+
+def _wraps_rows(document: dict[str, Any]) -> bool:
+    fields = {fold(name): value for name, value in document.items()}
+    return any(_lists_rows(name, fields) for name, value in fields.items() if isinstance(value, list))
+
+
+def _lists_rows(name: str, fields: Iterable[str]) -> bool:
+    """Tell whether a list has a document's rows. Beside a question, `examples` are that question's own."""
+    return name == "data" or (name in _LISTS_OF_ROWS and {"question", "input"}.isdisjoint(fields))
 
 
 class JsonLines:
     """Reads a file with an object on each line."""
 
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: TextIO, on_broken: OnBrokenLine) -> None:
         self._file = file
+        self._on_broken = on_broken
         self.location = "line 1"
 
     def __iter__(self) -> Iterator[RawRow]:
@@ -140,27 +189,34 @@ class JsonLines:
             self.location = f"line {number}"
             if len(line) > MAX_ROW_CHARS + 1:
                 raise BrokenRowError(TOO_LARGE)
-            # Joining two files puts two rows on one line if the first did not end in a line break.
-            rest = line
-            while rest := rest.strip(_PADDING):
-                try:
-                    value, end = _DECODER.raw_decode(rest)
-                except json.JSONDecodeError as error:
-                    raise BrokenRowError(
-                        f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
-                    ) from None
-                except RecursionError:
-                    raise BrokenRowError(TOO_DEEP) from None
-                except BrokenRowError:
-                    raise
-                except ValueError:
-                    raise BrokenRowError("a number has too many digits") from None
-                yield _checked(value)
-                rest = rest[end:]
+            try:
+                rows = list(_rows_on(line))
+            except BrokenRowError as error:
+                self._on_broken(error)
+            else:
+                yield from rows
+
+
+def _rows_on(line: str) -> Iterator[RawRow]:
+    """Joining two files puts two rows on one line if the first did not end in a line break."""
+    rest = line.strip(_PADDING)
+    while rest:
+        try:
+            value, end = _DECODER.raw_decode(rest)
+        except json.JSONDecodeError as error:
+            raise BrokenRowError(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}") from None
+        except RecursionError:
+            raise BrokenRowError(TOO_DEEP) from None
+        except BrokenRowError:
+            raise
+        except ValueError:
+            raise BrokenRowError("a number has too many digits") from None
+        yield _checked(value)
+        rest = rest[end:].strip(_PADDING)
 
 
 class JsonDocument:
-    """Streams an array of rows, MERA's `{"data": [...]}`, or objects that each take several lines."""
+    """Streams an array of rows, a document like `{"data": [...]}`, or objects that each take several lines."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
@@ -211,13 +267,15 @@ class JsonDocument:
 
     def _row_or_wrapper(self) -> Iterator[RawRow]:
         self._start_row()
-        fields = []
+        fields: list[tuple[str, Any]] = []
         is_wrapper = False
         for _, name in self._until("end_map"):
             event, value = next(self._events)
-            if fold(name) == "data" and event == "start_array" and not self._has_bare_rows:
+            may_list_rows = event == "start_array" and not self._has_bare_rows
+            if may_list_rows and _lists_rows(fold(name), (fold(earlier) for earlier, _ in fields)):
                 is_wrapper = True
-                yield from self._array()
+                shared = {earlier: text for earlier, text in fields if earlier in _SHARED_FIELDS}
+                yield from ({**shared, **row} for row in self._array())
             else:
                 fields.append((name, self._value(event, value, 2)))
         if not is_wrapper:
@@ -236,7 +294,7 @@ class JsonDocument:
             raise BrokenRowError(TOO_DEEP)
         if event == "start_array":
             return [self._value(*item, depth + 1) for item in self._until("end_array")]
-        return folded([(name, self._value(*next(self._events), depth + 1)) for _, name in self._until("end_map")])  # type: ignore[call-arg]
+        return unique([(name, self._value(*next(self._events), depth + 1)) for _, name in self._until("end_map")])  # type: ignore[call-arg]
 
     def _until(self, end: str) -> Iterator[tuple[str, Any]]:
         return takewhile(lambda pair: pair[0] != end, self._events)
@@ -256,7 +314,7 @@ def _checked(value: Any) -> RawRow:
     if not isinstance(value, dict):
         raise BrokenRowError(f"a row must be a JSON object, not {quoted(value)}")
     check_nesting(value)
-    return value
+    return folded(value.items())
 
 
 class TableRows:
@@ -265,7 +323,8 @@ class TableRows:
     Without a header, the columns are called 1, 2 and so on.
     """
 
-    def __init__(self, file: TextIO, required: Sequence[str], has_header: bool = True) -> None:
+    def __init__(self, file: TextIO, required: Sequence[str], has_header: bool, on_broken: OnBrokenLine) -> None:
+        self._on_broken = on_broken
         self._has_header = has_header
         self._file = file
         self._required = required
@@ -291,11 +350,13 @@ class TableRows:
             for cells in reader:
                 if any(cell.strip(" \t\n\xa0\x1a") for cell in cells) and not _same_names(cells, header):
                     if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
-                        raise BrokenRowError(
+                        problem = (
                             f"the row has {len(cells)} cells and the header {width}. "
-                            f"Text that holds {delimiter!r} or a line break must be in double quotes."
+                            f"Text that holds {delimiter!r} or a line break must be in double quotes"
                         )
-                    yield folded((name, cell) for name, cell in zip(header, cells, strict=False) if name)
+                        self._on_broken(BrokenRowError(problem))
+                    else:
+                        yield folded((name, cell) for name, cell in zip(header, cells, strict=False) if name)
                 self._start_row()
         except csv.Error as error:
             raise BrokenRowError(f"the double quotes do not pair up ({error})") from None
@@ -351,33 +412,63 @@ def _same_names(cells: list[str], header: list[str]) -> bool:
     )
 
 
-class ParquetRows:
+class _ColumnarRows(ABC):
+    title: ClassVar[str]
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.location = "row 1"
 
+    @abstractmethod
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        """Yield the rows, `_BATCH_ROWS` at a time."""
+
     def __iter__(self) -> Iterator[RawRow]:
         number = 0
         try:
-            with pq.ParquetFile(self._path, buffer_size=1 << 20, pre_buffer=False) as file:
-                self._check_sizes(file.metadata)
-                for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-                    may_be_too_large = batch.nbytes > MAX_ROW_CHARS
-                    # Turning a cell into Python's objects takes many times its size.
-                    for index in range(len(batch)) if may_be_too_large else ():
-                        if batch.slice(index, 1).nbytes > _MOST_ROW_BYTES:
-                            self.location = f"row {number + index + 1}"
-                            raise BrokenRowError(TOO_LARGE)
-                    for row in batch.to_pylist(maps_as_pydicts="strict"):
-                        number += 1
-                        self.location = f"row {number}"
-                        check_nesting(row)
-                        if may_be_too_large and sum(len(str(value)) for value in row.values()) > MAX_ROW_CHARS:
-                            raise BrokenRowError(TOO_LARGE)
-                        yield folded(row.items())
+            for batch in self._batches():
+                may_be_too_large = batch.nbytes > MAX_ROW_CHARS
+                # Turning a cell into Python's objects takes many times its size.
+                for index in range(len(batch)) if may_be_too_large else ():
+                    if batch.slice(index, 1).nbytes > _MOST_ROW_BYTES:
+                        self.location = f"row {number + index + 1}"
+                        raise BrokenRowError(TOO_LARGE)
+                for row in batch.to_pylist(maps_as_pydicts="strict"):
+                    number += 1
+                    self.location = f"row {number}"
+                    check_nesting(row)
+                    if may_be_too_large and sum(len(str(value)) for value in row.values()) > MAX_ROW_CHARS:
+                        raise BrokenRowError(TOO_LARGE)
+                    yield folded(row.items())
         except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError, OverflowError) as error:
             self.location = f"row {number + 1}"
-            raise BrokenRowError(f"not readable as Parquet: {excerpt(str(error), 200)}") from None
+            raise BrokenRowError(f"not readable as {self.title}: {excerpt(str(error), 200)}") from None
+
+
+class ArrowRows(_ColumnarRows):
+    """Reads Arrow's format for streams, in which Hugging Face saves datasets, and that for files."""
+
+    title = "Arrow"
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        with pa.OSFile(str(self._path)) as file:
+            is_stream = file.read(len(_ARROW_FILE)) != _ARROW_FILE
+            file.seek(0)
+            reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+            for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+                # Arrow trusts a file's offsets, so a damaged one would be read out of bounds.
+                batch.validate(full=True)
+                for start in range(0, len(batch), _BATCH_ROWS):
+                    yield batch.slice(start, _BATCH_ROWS)
+
+
+class ParquetRows(_ColumnarRows):
+    title = "Parquet"
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        with pq.ParquetFile(self._path, buffer_size=1 << 20, pre_buffer=False) as file:
+            self._check_sizes(file.metadata)
+            yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
 
     def _check_sizes(self, metadata: pq.FileMetaData) -> None:
         """Refuse an enormous cell by the file's footer, since merely unpacking it could fill the memory."""

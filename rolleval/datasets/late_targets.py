@@ -68,8 +68,8 @@ class KeyNotation:
         self._benchmark = benchmark
         roles = subset.columns.values()
         self._way = next((way for way, words in WAYS.items() if f"key ({words})" in roles), None)
-        if "the right option" in roles:
-            # Such options are shuffled, so their letters mean nothing in the file.
+        if "the right option" in roles or "options with scores" in roles:
+            # Such options have no labels and may be shuffled, so their letters mean nothing in the file.
             self._way = "answer_text"
         self._labels = []
         if "instruction" not in roles:

@@ -17,10 +17,19 @@ from typing import ClassVar, NamedTuple
 import orjson
 import pyarrow as pa
 
+from rolleval.advice import option_with
 from rolleval.config import SourceOptions
-from rolleval.datasets.benchmark import SHOTS_SPLIT, Benchmark, BrokenRowError, RawRow, Row, options_of
+from rolleval.datasets.benchmark import (
+    SHOTS_SPLIT,
+    Benchmark,
+    BrokenRowError,
+    RawRow,
+    Row,
+    UnclearFileError,
+    options_of,
+)
 from rolleval.datasets.fields import HALF_A_PAIR, MAX_ROW_CHARS, folded
-from rolleval.datasets.file_formats import LocalFile, RowReader, open_rows
+from rolleval.datasets.file_formats import LocalFile, OnBrokenLine, RowReader, open_rows
 from rolleval.datasets.mera import Mera
 from rolleval.datasets.own.benchmark import OwnSet
 from rolleval.datasets.own.keys import WAYS, has_misplaced_label
@@ -46,6 +55,7 @@ WHOLE_FILE = range(1 << 30)
 FILE_ROWS = 1000
 _FILE_BYTES = 8 << 20
 _BYTES_FOR_A_HELPER = 4 << 20
+_MOST_BROKEN_AT_THE_START = 1000
 # Raise this when the same file would be read differently, so that it is read again instead of its old rows being used.
 _READER_VERSION = 2
 OWN_READER_VERSION = 2
@@ -95,6 +105,8 @@ def pin(
     if isinstance(benchmark, Mera):
         # A pin without this mark lacks the listed prompts, so its source is read again.
         source.append("with listed prompts")
+    if options.skip_broken_rows:
+        source.append("without broken rows")
     source_digest = digest_of([_READER_VERSION, options.encoding, *source, *of_own_set], 32)
     known = datasets.read_pin(store, benchmark.name, source_digest)
     if known:
@@ -126,6 +138,7 @@ def pin(
         is_home_built=converted.is_home_built,
         columns=converted.columns,
         subject_group=converted.subject_group,
+        skipped_rows=converted.skipped_rows,
         listed_prompts=converted.listed_prompts,
     )
     if isinstance(benchmark, OwnSet):
@@ -152,6 +165,7 @@ class _Converted(NamedTuple):
     is_home_built: bool
     columns: dict[str, str]
     subject_group: str | None
+    skipped_rows: int
     listed_prompts: tuple[str, ...]
 
 
@@ -170,7 +184,7 @@ def _convert(
     with writing_behind() as write:
         for rows in _split_into_files(reader):
             write(parquet.table_of(rows, parquet.ROWS), (scratch / f"file-{len(file_rows)}").write_bytes)
-            content.update(b"".join(f"{row.row_id} {row.row_hash} ".encode() + row.meta for row in rows))
+            content.update(revision_bytes(rows))
             file_rows.append(len(rows))
     return _Converted(
         revision=content.hexdigest()[:16],
@@ -179,6 +193,7 @@ def _convert(
         is_home_built=bool(reader.is_home_built),
         columns=reader.columns,
         subject_group=reader.subject_group,
+        skipped_rows=reader.broken_rows,
         listed_prompts=tuple(reader.prompts) if isinstance(benchmark, Mera) else (),
     )
 
@@ -193,6 +208,11 @@ class StoredRow(NamedTuple):
     letters: str
     target: str | None
     meta: bytes
+
+
+def revision_bytes(rows: Sequence[StoredRow]) -> bytes:
+    """Return what a revision's digest takes of these rows."""
+    return b"".join(f"{row.row_id} {row.row_hash} ".encode() + row.meta for row in rows)
 
 
 def to_stored_row(row: Row) -> StoredRow:
@@ -242,8 +262,8 @@ class _KnownReading:
     warnings: ClassVar[list[str]] = []
     subject_group: ClassVar[None] = None
 
-    def open(self, file: LocalFile) -> AbstractContextManager[RowReader]:
-        return open_rows(file, self.benchmark.required_fields(self.subset), self.encoding)
+    def open(self, file: LocalFile, on_broken: OnBrokenLine) -> AbstractContextManager[RowReader]:
+        return open_rows(file, self.benchmark.required_fields(self.subset), self.encoding, on_broken=on_broken)
 
     def rows(self, file: LocalFile, raw: RawRow, position: int, prompts: Sequence[str]) -> Iterable[Row]:
         return (self.benchmark.read_row(self.subset, raw, position, prompts),)
@@ -270,6 +290,10 @@ class SubsetReader:
             self._reading = OwnReading(
                 benchmark, self._files, options.columns, options.encoding, has_subject_files=has_subject_files
             )
+            self._files = self._reading.files
+        self._skips_broken_rows = options.skip_broken_rows
+        self.broken_rows = 0
+        self._first_fault = ""
         self.is_home_built: bool | None = None
         self._position = 0
         self._hashes_by_id: dict[int, str] = {}
@@ -286,31 +310,68 @@ class SubsetReader:
 
     @property
     def warnings(self) -> list[str]:
-        return self._reading.warnings + [
-            f"In {counted(count, 'row')} of {self._subset}, {oddity} (first at {self._first_locations[oddity]})."
-            for oddity, count in self._oddities.items()
-        ]
+        skipped = []
+        if self.broken_rows:
+            skipped.append(
+                f"{self._subset} is scored without its broken rows, {self._broken_share}. If they counted as wrong, "
+                f"its scores would shrink by {self.broken_rows / self._position:.1%}. The first is {self._first_fault}."
+            )
+        return (
+            skipped
+            + self._reading.warnings
+            + [
+                f"In {counted(count, 'row')} of {self._subset}, {oddity} (first at {self._first_locations[oddity]})."
+                for oddity, count in self._oddities.items()
+            ]
+        )
 
     def __iter__(self) -> Iterator[StoredRow]:
+        """Yield the sound rows. A broken one is refused at the end, when it is known whether skipping it would help."""
         for file in self._files:
-            with self._reading.open(file) as raw_rows:
-                for row in (
-                    row for raw in raw_rows for row in self._reading.rows(file, raw, self._position, self.prompts)
-                ):
-                    record = to_stored_row(row)
-                    self._check(record)
-                    self._check_origin(self._benchmark.is_home_built_row(row))
-                    for oddity in self._benchmark.row_warnings(row):
-                        self._oddities[oddity] += 1
-                        self._first_locations.setdefault(oddity, f"{file.label}, {raw_rows.location}")
-                    self._position += 1
-                    yield record
-        if not self._position:
-            raise InputError(f"{self._files[0].label} has no rows")
+            yield from self._rows_of(file)
+        if self.broken_rows == self._position:
+            raise InputError(self._first_fault or f"{self._files[0].label} has no rows")
+        if self.broken_rows and not self._skips_broken_rows:
+            raise InputError(
+                f"{self._first_fault}. To go on without the broken rows ({self._broken_share}), add "
+                f"{option_with('skip_broken_rows', True)}"
+            )
+
+    @property
+    def _broken_share(self) -> str:
+        return f"{self.broken_rows:,} of {self._position:,}"
+
+    def _rows_of(self, file: LocalFile) -> Iterator[StoredRow]:
+        def note_broken(error: BrokenRowError) -> None:
+            self._first_fault = self._first_fault or f"{file.label}, {raw_rows.location}: {error}"
+            self.broken_rows += 1
+            self._position += 1
+            if self.broken_rows == self._position == _MOST_BROKEN_AT_THE_START:
+                raise InputError(self._first_fault)
+
+        with self._reading.open(file, note_broken) as raw_rows:
+            for raw in raw_rows:
+                try:
+                    for row in self._reading.rows(file, raw, self._position, self.prompts):
+                        yield self._checked(row, f"{file.label}, {raw_rows.location}")
+                except UnclearFileError:
+                    raise
+                except BrokenRowError as error:
+                    note_broken(error)
+
+    def _checked(self, row: Row, location: str) -> StoredRow:
+        record = to_stored_row(row)
+        self._check(record)
+        self._check_origin(self._benchmark.is_home_built_row(row))
+        for oddity in self._benchmark.row_warnings(row):
+            self._oddities[oddity] += 1
+            self._first_locations.setdefault(oddity, location)
+        self._position += 1
+        return record
 
     def _check_origin(self, is_home_built: bool) -> None:
         if self.is_home_built not in (None, is_home_built):
-            raise BrokenRowError("home-built and published rows must not be in one subset")
+            raise UnclearFileError("home-built and published rows must not be in one subset")
         self.is_home_built = is_home_built
 
     def _check(self, row: StoredRow) -> None:

@@ -1,15 +1,12 @@
 """Open a user's text file in whichever encoding it was saved, and read configs, protocols and prompts."""
 
-import codecs
 import json
 import logging
 import os
 import tomllib
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from itertools import islice
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,16 +15,18 @@ from rolleval.errors import InputError
 
 log = logging.getLogger(__name__)
 
-ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1251", "cp1252")
-
-_SAMPLE_LINES = 200
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1251", "cp1252"),
+)
+_DETECTED_BYTES = 64 << 20
 _LINE_BYTES = 1 << 16
-_FIRST_LETTER = 0xC0
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x1f\x8b": "compressed with gzip",
     b"PAR1": "a Parquet file",
+    b"ARROW1": "an Arrow file",
     b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
 }
 
@@ -42,11 +41,7 @@ def open_text(path: Path, label: str, encoding: str | None = None) -> Iterator[T
     for signature, description in _BINARY_FORMATS.items():
         if head.startswith(signature):
             raise InputError(f"{label} is {description}, not the text that its name promises")
-    if not encoding:
-        encoding = _detected(path, label)
-    elif b"\0" not in head and _is_valid_utf8(path):
-        # One run may read several files, of which only some need the stated encoding.
-        encoding = "utf-8"
+    encoding = encoding or _encoding_of(path, label, path.stat().st_size, path.stat().st_ctime_ns)
     try:
         with path.open(encoding=encoding) as file:
             if file.read(1) != "\ufeff":
@@ -57,46 +52,22 @@ def open_text(path: Path, label: str, encoding: str | None = None) -> Iterator[T
     except UnicodeError:
         raise InputError(
             f"{label}, line {_first_damaged_line(path, encoding)}: the bytes are not valid {encoding}. "
-            "Save the file as UTF-8."
+            "Save the file as UTF-8, or name its encoding with --encoding."
         ) from None
 
 
-def _is_valid_utf8(path: Path) -> bool:
-    with path.open("rb") as file:
-        try:
-            deque(codecs.iterdecode(iter(partial(file.read, _LINE_BYTES), b""), "utf-8"), maxlen=0)
-        except UnicodeDecodeError:
-            return False
-    return True
-
-
-def _detected(path: Path, label: str) -> str:
-    def lines_beyond_ascii() -> Iterator[bytes]:
-        with path.open("rb") as file:
-            yield from (line for line in iter(partial(file.readline, _LINE_BYTES), b"") if not line.isascii())
-
-    with path.open("rb") as file:
-        sample = file.read(_LINE_BYTES)
-    # Text in UTF-16 or UTF-32 has zeros, and cannot be cut into lines before it is decoded.
-    if b"\0" not in sample[:256]:
-        # UTF-8 is never read as anything else, not even with a damaged byte, which would garble all of its text.
-        text = b"".join(islice(lines_beyond_ascii(), _SAMPLE_LINES)).decode("utf-8", "replace")
-        damaged = text.count("\ufffd")
-        beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-        if sample.startswith(codecs.BOM_UTF8) or 2 * damaged <= beyond_ascii or _is_valid_utf8(path):
-            return "utf-8"
-        # ASCII, and the punctuation that encodings share, would drown out the lines that tell them apart.
-        lettered = (line for line in lines_beyond_ascii() if max(line) >= _FIRST_LETTER)
-        sample = b"".join(islice(lettered, _SAMPLE_LINES)) or b"".join(islice(lines_beyond_ascii(), _SAMPLE_LINES))
-    # The library is slow to import, and most files do not need it.
+@lru_cache(maxsize=64)
+def _encoding_of(path: Path, label: str, size: int, changed_at: int) -> str:
+    """Detect a file's encoding. `changed_at` keeps the cached answer from outliving a change to the file."""
+    # The library is slow to import, and many commands read no file.
     import chardet
 
-    encoding = (chardet.detect(sample, include_encodings=ENCODINGS)["encoding"] or "utf-8").lower()
-    if not encoding.startswith("utf"):
-        log.info(
-            "%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8 or give --encoding.", label, encoding
-        )
-    return encoding
+    with path.open("rb") as file:
+        content = file.read(min(size, _DETECTED_BYTES))
+    encoding = chardet.detect(content, max_bytes=_DETECTED_BYTES, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    if encoding.startswith("Windows"):
+        log.warning("%s is read as %s. If that is wrong, save it as UTF-8 or give --encoding.", label, encoding)
+    return encoding.lower()
 
 
 def _first_damaged_line(path: Path, encoding: str) -> int:

@@ -140,6 +140,8 @@ class PinnedSubset(Record):
     """For a user's own set, what each column of its files has become."""
     subject_group: str | None = _added_later(None)
     """For a user's own set with a file for each subject, the field of a row's `meta` that names its subject."""
+    skipped_rows: int = _added_later(0)
+    """The broken rows that `--skip-broken-rows` has left out."""
     own_reader_version: int = _added_later(1)
     """For a user's own set, the version of the reader that made the rows."""
     listed_prompts: tuple[str, ...] = _added_later(())
@@ -249,6 +251,8 @@ class Manifest(Record):
     """The run was made by `retry`. Its file `retried.parquet` lists the prompts that have other cache keys."""
     retry_max_tokens: int = 0
     """The highest limit in that file."""
+    bundled_scoring: str | None = _added_later(None)
+    """The run came in a bundle of this scoring. It has no endpoint, and its rows and answers lie apart."""
 
     @property
     def rows(self) -> int:

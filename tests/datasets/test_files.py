@@ -115,7 +115,6 @@ def test_western_text_is_not_read_as_cyrillic(store, tmp_path):
     [
         ("£20, €23 or ½", "cp1252"),
         ("It’s “so”", "cp1252"),
-        ("Её ответ верен", "cp1251"),
         ("Её", "utf-8"),
         ("é", "utf-8"),
     ],
@@ -143,11 +142,12 @@ def test_a_stated_encoding_replaces_the_detected_one(store, tmp_path):
             pinned_rows(store, FULL, path, encoding=name)
 
 
-def test_a_stated_encoding_leaves_valid_utf8_alone(store, tmp_path, clean):
-    assert pinned_rows(store, FULL, save(tmp_path, "2024b_q_fin_s.jsonl", JSONL), encoding="cp1251") == clean
+def test_a_legacy_encoding_is_never_taken_unsaid(store, tmp_path, caplog):
+    pinned_rows(store, FULL, save(tmp_path, "2024b_q_fin_s.jsonl", JSONL.encode("cp1251")))
+    assert "is read as Windows-1251" in caplog.text
 
 
-@pytest.mark.parametrize("encoding", ["cp1251", "utf-32", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-32", "utf-16-be"])
 def test_the_whole_of_a_long_file_decides_its_encoding(tmp_path, encoding):
     text = "It’s — so\n" * 3000 + "Столица России\n" * 5
     with open_text(save(tmp_path, "file", text.encode(encoding)), "file") as file:
@@ -232,7 +232,11 @@ BROKEN = {
     "long number in an array": ("json", '[{"a": ' + "1" * 5000 + "}]", "line 1: "),
     "cut array": ("json", json.dumps(ROWS, indent=0)[:-2], "line 18: not valid JSON"),
     "row in an array": ("json", json.dumps([ROWS[0], ROWS[1] | {"label": "?"}], indent=0), "line 10: the label"),
-    "damaged UTF-8": ("jsonl", with_second("@").encode().replace(b"@", b"\xff"), "line 3: the bytes are not valid"),
+    "damaged UTF-8": (
+        "jsonl",
+        with_second("@").encode("utf-8-sig").replace(b"@", b"\xff"),
+        "line 3: the bytes are not valid",
+    ),
     "cut UTF-16": ("jsonl", JSONL.encode("utf-16")[:-1], "line 3: the bytes are not valid utf-16"),
     "empty": ("jsonl", "\n", "has no rows"),
     "workbook": ("csv", b"PK\x03\x04....", "Excel workbook"),

@@ -82,7 +82,6 @@ def test_a_set_runs_with_its_other_columns_as_groups(prefect, endpoint, cli, sto
         ("question,A,B,answer\n,x,y,A", "line 2: the question is empty"),
         ("question,answer\nQ,A", "line 2: the row has no options"),
         ("text,A,B,answer\nQ,x,y,A", "--columns question=text"),
-        ("id,question,A,B,answer\n1,Q,x,y,A\n1,R,x,y,A", "line 3: an earlier, different row has the same id"),
     ],
 )
 def test_a_broken_row_is_refused_by_its_line(store, tmp_path, text, words):

@@ -21,6 +21,10 @@ WAYS: dict[Way, str] = {
     "answer_number": "a position, from 1",
 }
 
+COUNTS: tuple[Way, ...] = ("answer_index", "answer_number")
+WITHHELD = "-1"
+"""Hugging Face's datasets have this in place of a key that is withheld."""
+
 _LABEL = re.compile(r"\s*(?:[(（\[](\w|\d\d)[)）\]]|(\w|\d\d)(?:[):）：]|(?P<dot>[.．、]| [-–—](?= )))(?!\d))\s*(?=\S)")
 # After such a start, the label is part of what the option says, as in `(B)(A)(C)`, `(B) and (C)` and `(E)-butene`.
 _GOES_ON = re.compile(r"[(（\[]\w[)）\]]|[,;→>&]|-(?![\d.])|(?:and|or|и|или) [(\[]?\w\b|only$", re.I)

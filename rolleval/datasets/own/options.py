@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from rolleval.datasets.benchmark import BrokenRowError, RawRow
 from rolleval.datasets.fields import fold, quoted, scalar_text
-from rolleval.datasets.own.layouts import OPTION_PREFIXES
+from rolleval.datasets.own.layouts import OPTION_FIELDS, OPTION_PREFIXES, SCORE_LISTS
 
 LABEL_SERIES: tuple[Sequence[str], ...] = (
     list(ascii_lowercase),
@@ -22,9 +22,19 @@ LABEL_SERIES: tuple[Sequence[str], ...] = (
     [str(number) for number in range(1, 27)],
 )
 
-_PARTS = {"label": ("label", "key"), "text": ("text", "value")}
 _PYTHON_TEXT = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 _LABEL_IN_FRONT = re.compile(r"\s*(?:[(（](\w)[)）]|(\w)[.):．、](?!\d))\s*(?=\S)")
+
+_LABELS_IN_A_TEXT = (
+    re.compile(r"^[ \t]*(?:[(\[](\w)[)\]]|(\w)[.):](?=\s))", re.M),
+    re.compile(r"(?<!\S)\((\w)\)(?=\s)"),
+    re.compile(r"(?<!\S)(\w) ?\)(?=\s)"),
+)
+"""The ways in which a text may list options: a line each, or one after the other."""
+_HEADING = re.compile(r"(?:^|\s)(?:options|(?:answer )?choices|варианты(?: ответа)?):\s*\Z", re.I)
+_BULLETS = re.compile(r"(?:^[ \t]*[-*•] .++\n?){2,26}+\Z", re.M)
+_CUE = re.compile(r"\n[ \t]*(?:answer|ответ):\s*\Z", re.I)
+_LONGEST_LIST = 20_000
 
 _WRITTEN_LIST = "["
 SEPARATORS = ("\n", "|", ";", "；")
@@ -36,10 +46,16 @@ class RowOptions(NamedTuple):
     texts: list[str]
     labels: list[str]
     """The list is empty if the file gives the options no labels."""
+    right: tuple[int, ...] | None = None
+    """The positions of the right options, where the options come with scores."""
+    question: str | None = None
+    """What is left of the question, where the options were inside it."""
+    is_fixed: bool = False
+    """The row lists no options, and its key is one of the labels, such as `yes`."""
 
     def without_trailing_blanks(self) -> "RowOptions":
         count = max((number for number, text in enumerate(self.texts, 1) if text.strip()), default=0)
-        return RowOptions(self.texts[:count], self.labels[:count])
+        return self._replace(texts=self.texts[:count], labels=self.labels[:count])
 
     def without_labels_in_front(self) -> "RowOptions | None":
         """Turn `(A)cat` into `cat`, if every option begins with its label."""
@@ -69,9 +85,10 @@ def listed_options(value: Any) -> RowOptions:
     """Read the options that one cell holds."""
     value = _parsed(value) if isinstance(value, str) else value
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        value = {name: [_field(item, names) for item in value] for name, names in _PARTS.items()}
+        value = {name: [_field(item, OPTION_FIELDS[name]) for item in value] for name in ("label", "text")}
     if isinstance(value, dict):
-        labels, texts = (_field(value, names) for names in _PARTS.values())
+        labels = _field(value, OPTION_FIELDS["label"])
+        texts = _field(value, OPTION_FIELDS["text"])
         if not (isinstance(labels, list) and isinstance(texts, list)):
             labels = list(value)
             texts = list(value.values())
@@ -84,7 +101,80 @@ def listed_options(value: Any) -> RowOptions:
 
 
 def _field(table: dict[str, Any], names: Sequence[str]) -> Any:
-    return next((value for name, value in table.items() if fold(str(name)) in names), None)
+    fields = {fold(str(name)): value for name, value in table.items()}
+    return next((fields[name] for name in names if name in fields), None)
+
+
+def has_scores(value: Any) -> bool:
+    """Tell whether a cell lists options as objects, each of which says whether it is right."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and _field(first, OPTION_FIELDS["score"]) is not None
+
+
+def scored_options(row: RawRow, column: str) -> RowOptions:
+    """Read options that come with scores. Those with the highest are right, and a blank wrong one is left out."""
+    value = _parsed_if_text(row.get(column))
+    if has_scores(value) and all(isinstance(item, dict) for item in value):
+        texts = [_field(item, OPTION_FIELDS["text"]) for item in value]
+        scores = [_field(item, OPTION_FIELDS["score"]) or 0 for item in value]
+    elif isinstance(value, list):
+        texts = value
+        scores = _parsed_if_text(row.get(SCORE_LISTS.get(column, "")))
+    elif isinstance(value, dict):
+        lists = next((pair for pair in SCORE_LISTS.items() if isinstance(value.get(pair[0]), list)), None)
+        # In Parquet, each row has a field for every option of the whole file.
+        stated = {text: score for text, score in value.items() if score is not None}
+        texts = value[lists[0]] if lists else list(stated)
+        scores = value.get(lists[1]) if lists else list(stated.values())
+    else:
+        raise BrokenRowError(f"{column} must have options with their scores, and not {quoted(value)}")
+    if not isinstance(scores, list) or len(scores) != len(texts):
+        raise BrokenRowError(f"each option in {column} needs a score")
+    numbers = [_score(score) for score in scores]
+    pairs = zip((scalar_text(text, "an option") for text in texts), numbers, strict=True)
+    kept = [(text, number) for text, number in pairs if text.strip() or number > 0]
+    best = max(numbers, default=0)
+    right = tuple(place for place, (_, number) in enumerate(kept) if number == best and number > 0)
+    return RowOptions([text for text, _ in kept], [], right)
+
+
+def _score(value: Any) -> float:
+    text = scalar_text(value, "a score").strip().lower()
+    try:
+        return float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        raise BrokenRowError(f"the score {quoted(value)} is no number") from None
+
+
+def _parsed_if_text(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    # pandas writes an array of numbers without commas.
+    return _parsed(re.sub(r"(?<=\d)\s+(?=\d)", ",", value) if re.fullmatch(r"\[[\d\s.]*\]", value) else value)
+
+
+def options_inside(text: str) -> RowOptions | None:
+    """Find the options that a text ends in: under labels that count from the first, or as bullets under a heading."""
+    text = _CUE.sub("", text).rstrip()
+    bullets = _BULLETS.search(text, max(0, len(text) - _LONGEST_LIST))
+    if bullets and _HEADING.search(text[: bullets.start()]):
+        texts = [line.strip()[1:].strip() for line in bullets[0].splitlines()]
+        return RowOptions(texts, [], question=_HEADING.sub("", text[: bullets.start()]).strip())
+    for pattern in _LABELS_IN_A_TEXT:
+        marks = list(pattern.finditer(text, max(0, len(text) - _LONGEST_LIST)))
+        labels = [fold(mark[mark.lastindex or 1]) for mark in marks]
+        for series in LABEL_SERIES:
+            count = series.index(labels[-1]) + 1 if labels and labels[-1] in series else 0
+            if count < 2 or labels[-count:] != series[:count]:
+                continue
+            starts = [mark.start() for mark in marks[-count:]]
+            ends = [*starts[1:], len(text)]
+            texts = [text[mark.end() : end].strip() for mark, end in zip(marks[-count:], ends, strict=True)]
+            # A further line after options of one line each is no part of the last, so the list does not end the text.
+            if "\n" in texts[-1] and not any("\n" in option for option in texts[:-1]):
+                continue
+            return RowOptions(texts, labels[-count:], question=_HEADING.sub("", text[: starts[0]]).strip())
+    return None
 
 
 def _in_order(labels: list[str], texts: list[Any]) -> RowOptions:
@@ -107,12 +197,16 @@ def _parsed(cell: str) -> Any:
             return json.loads(text, strict=False)
     if re.match(r"""\[\s*['"]""", text):
         return _python_list(text)
-    if re.match(r"\[?\s*\{\s*'", text):
+    if re.match(r"""\[?\s*\{\s*['"]""", text):
         # pandas writes a cell's object as Python shows it, with `array(…)` around each list.
         with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(re.sub(r"array\((\[.*?\]),\s*dtype=[^)]*\)", r"\1", text, flags=re.S))
+            return ast.literal_eval(re.sub(r"array\((\[.*?\])(?:,\s*dtype=[^)]*)?\)", r"\1", text, flags=re.S))
         raise BrokenRowError(f"options begins like an object, but is not one: {quoted(text)}")
-    separator = next((mark for mark in "\n|" if mark in text), ";")
+    separator = next((mark for mark in "\n|;" if mark in text), None)
+    if not separator:
+        # MathQA has `a ) 38 , b ) 27`, and OpenBookQA's table `(A) cat (B) dog`.
+        inside = options_inside(text)
+        return [option.removesuffix(" ,") for option in inside.texts] if inside and not inside.question else [text]
     return [option.strip() for option in text.split(separator)]
 
 
