@@ -156,7 +156,7 @@ def _lm_eval_on_vllm(options: argparse.Namespace, questions: list[Question], scr
     engine = {"dtype": options.dtype, "max_model_len": options.max_model_len, "enforce_eager": options.enforce_eager}
     pairs = [(context, text) for context, texts in questions for text in texts]
     (scratch / "job.json").write_text(json.dumps({"model": options.model, "engine": engine, "pairs": {"all": pairs}}))
-    python = _python_of(options.vllm.parents[1], borrowing_from=options.environment)
+    python = python_of(options.vllm.parents[1], borrowing_from=options.environment)
     peer = [*python, Path(__file__).with_name("vllm_peer.py")]
     started = time.monotonic()
     run_or_exit(*peer, "lm-eval-likelihood", scratch / "job.json", scratch / "peer.json")
@@ -183,7 +183,7 @@ def _lm_eval_on_transformers(options: argparse.Namespace, questions: list[Questi
     }
     (scratch / "task.yaml").write_text(json.dumps(task))
     command: list[str | Path] = [
-        *_python_of(options.environment, borrowing_from=Path(sys.prefix)),
+        *python_of(options.environment, borrowing_from=Path(sys.prefix)),
         *("-m", "lm_eval", "run", "--tasks", scratch / "task.yaml"),
         *("--model", "hf", "--model_args", f"pretrained={options.model},dtype={options.dtype}", "--device", "cpu"),
         *("--batch_size", str(options.batch_size), "--log_samples", "--output_path", scratch / "results"),
@@ -202,7 +202,7 @@ def _lm_eval_on_transformers(options: argparse.Namespace, questions: list[Questi
     return Side(whole_seconds, scoring_times[-1] - scoring_times[0], logprobs)
 
 
-def _python_of(folder: Path, borrowing_from: Path) -> list[str]:
+def python_of(folder: Path, borrowing_from: Path) -> list[str]:
     """Return the command for a virtual environment's Python, which takes the packages that it lacks from another."""
     packages = [str(path) for root in (folder, borrowing_from) for path in root.glob("lib/python*/site-packages")]
     return ["env", f"PYTHONPATH={os.pathsep.join(packages)}", str(folder / "bin" / "python")]

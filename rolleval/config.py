@@ -34,7 +34,7 @@ from rolleval.errors import InputError, did_you_mean
 DEFAULT_MAX_TOKENS = 8192
 MODEL_KEY_VARIABLE = "ROLLEVAL_API_KEY"
 JUDGE_KEY_VARIABLE = "ROLLEVAL_JUDGE_API_KEY"
-BUILT_IN_PROTOCOLS = ("standard", "evalscope", "repaired")
+BUILT_IN_PROTOCOLS = ("standard", "evalscope", "repaired", "lm-eval", "lm-eval-mmlu")
 
 Hub = Literal["huggingface", "modelscope"]
 ColumnRole = Literal[
@@ -395,7 +395,7 @@ class PromptOptions(Options):
     method: Literal["generate", "letters", "text"] = Field(default="generate", title="Method")
     """generate reads a written reply. letters and text take the option whose letter, or whose text, is likeliest."""
     protocol: _Location = "standard"
-    """standard, evalscope, repaired, or a file."""
+    """standard, evalscope, repaired, or a file. lm-eval and lm-eval-mmlu ask your set as lm-eval asks ARC and MMLU."""
     system_prompt: Annotated[str, StringConstraints(min_length=1)] | None = None
     """A system message before every prompt."""
     shots: Count = Field(default=0, ge=0, le=1000, title="Shots")

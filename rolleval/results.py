@@ -33,6 +33,9 @@ CONTINUOUS_METRICS: dict[Method, tuple[str, ...]] = {
     "text": ("right_probability", "bits_per_byte"),
 }
 """Each method's metrics that are means of continuous values, where the others are shares of right answers."""
+TEXT_METRICS = ("acc_norm", "acc_raw")
+"""Under `text`, the shares of rows whose target is likeliest for each character, and in all. They are lm-eval's
+`acc_norm` and `acc`."""
 BITS_PER_BYTE = "bits_per_byte"
 """The one metric that is not between 0 and 1, and of which less is better."""
 
@@ -266,6 +269,8 @@ class BenchmarkResult(GroupResult):
     verdicts: Verdicts | None = None
     calibration: Calibration | None = None
     all_prompts: AllPrompts | None = None
+    acc_is: dict[str, int] = {}
+    """Under `text`, the number of samples in which `acc` is each of `TEXT_METRICS`, or is `neither`."""
     memorised_keys: list[KeyFinding] = []
     """The test of memorised keys on each release. It is empty if the run does not allow the test."""
     groups: dict[str, dict[str, GroupResult]]
@@ -280,6 +285,26 @@ class BenchmarkResult(GroupResult):
     def memorised_releases(self) -> list[str]:
         """The releases whose keys the model has been found to know."""
         return [finding.release for finding in self.memorised_keys if finding.is_flagged and finding.release]
+
+    @property
+    def has_releases(self) -> bool:
+        """Whether the subsets are ArxivRollBench's. Those of any other set are its subjects."""
+        return "release_task" in self.groups
+
+    @property
+    def metrics_for_groups(self) -> list[str]:
+        """The metrics for a table of groups, without those that would mostly repeat `acc`."""
+        repeating = {"acc_subset_mean", *(self.acc_is if len(self.acc_is) == 1 else ())}
+        return [metric for metric in self.metrics if metric not in repeating]
+
+    @property
+    def which_acc(self) -> str | None:
+        """A sentence on how the metrics of `--method text` relate to lm-eval's."""
+        if not self.acc_is:
+            return None
+        ways = [f"{metric} in {count:,} of the rows" for metric, count in self.acc_is.items()]
+        ours = ", and ".join(ways if len(ways) > 1 else self.acc_is)
+        return f"acc_norm and acc_raw are what lm-eval calls acc_norm and acc. Our acc is {ours}."
 
     def without_scores(self) -> "BenchmarkResult":
         """Return what an incomplete run has: the counts and `partial`, and no figure that stands for all the rows."""

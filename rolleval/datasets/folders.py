@@ -21,8 +21,9 @@ import yaml
 
 from rolleval.datasets.benchmark import SHOTS_SPLIT, Benchmark
 from rolleval.datasets.fields import fold
-from rolleval.datasets.file_formats import LocalFile, format_of
-from rolleval.datasets.own.benchmark import is_a_split, names_a_split, shot_files
+from rolleval.datasets.file_formats import ENDINGS, LocalFile, format_of
+from rolleval.datasets.own.benchmark import OwnSet, is_a_split, names_a_split, shot_files
+from rolleval.datasets.own.label_files import holds_labels, labels_beside
 from rolleval.datasets.pinning import PROMPTS_FILE, Offer, Snapshot
 from rolleval.errors import InputError, RollevalError
 from rolleval.store.files import absolute_location, describe_failure, filesystem_of, is_remote
@@ -36,8 +37,11 @@ ON_THE_HUB = "hf://"
 
 _MAX_FILES = 100_000
 _MAX_CARD_BYTES = 1 << 20
-_UNREAD_FORMATS = (".xlsx", ".xls", ".ods", ".txt", ".arrow", ".gz", ".zst", ".zip")
+_UNREAD_FORMATS = (".xlsx", ".xls", ".ods", ".gz", ".zst", ".zip")
 _NOT_ROWS = {"dataset_meta", "dataset_info", "dataset_infos", "dataset_dict", "state", "manifest"}
+_NOT_ROWS_EITHER = re.compile(r"(readme|licen[cs]e|requirements)\.txt|(cache-\w+|indices)\.arrow", re.I)
+_LAST_RESORTS = (".arrow", ".txt")
+"""In a folder, these count only if no other file holds rows, since they are mostly copies and notes."""
 _NUMBERED = re.compile(r"(.*?)_?(\d+)(?:_of_(\d+)\w*)?")
 
 _Found = tuple[dict[str, list[str]], list[str]]
@@ -104,7 +108,7 @@ def snapshot_of_shots(location: str, settle_seconds: float) -> Snapshot | None:
             scored = paths
     # A set may come in two formats, side by side.
     formats = {PurePosixPath(path).suffix for path in scored}
-    alike = [path for path in paths if PurePosixPath(path).suffix in formats]
+    alike = [path for path in paths if PurePosixPath(path).suffix in formats or holds_labels(path)]
     files, has_subjects = files_of_shots(root, scored, alike if is_file else paths, may_be_shared=not is_file)
     if not files:
         return None
@@ -118,7 +122,7 @@ def files_of_shots(
     """Return the files of shots in order, and whether they are named after subjects."""
     subjects = shot_files(_data_paths(scored_among), _data_paths(paths), may_be_shared=may_be_shared)
     ordered = [path for subject, files in subjects.items() for path in _in_order(subject or "its shots", root, files)]
-    return ordered, any(subjects)
+    return with_labels(ordered, paths), any(subjects)
 
 
 def shots_beside(location: str) -> str:
@@ -132,7 +136,7 @@ def may_hold_rows(path: PurePosixPath) -> bool:
     """Tell whether a file may hold rows. Unreadable formats count too, so that leaving them out gets a warning."""
     hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in path.parts)
     is_data = format_of(path) is not None or path.suffix.lower() in _UNREAD_FORMATS
-    return not hidden and is_data and fold(path.stem) not in _NOT_ROWS
+    return not hidden and is_data and fold(path.stem) not in _NOT_ROWS and not _NOT_ROWS_EITHER.fullmatch(path.name)
 
 
 def files_by_subset(
@@ -140,13 +144,11 @@ def files_by_subset(
 ) -> dict[str, list[str]]:
     """Sort the `paths` under `root` into subsets: by a card's `configs`, or else by their names and the root's."""
     data_paths = _data_paths(paths)
-    # RACE's own files are JSON, and end in .txt.
-    texts = sorted(path for path in paths if may_hold_rows(PurePosixPath(path)) and re.search(r"(^|/)\d+\.txt$", path))
-    subjects = benchmark.layout.files_by_subject(root, data_paths or texts)
+    subjects = benchmark.layout.files_by_subject(root, data_paths)
     if subjects is not None:
         ordered: list[str] = []
         for name, files in subjects.items():
-            ordered += _in_order(name or benchmark.name, root, files) if data_paths else files
+            ordered += _in_order(name or benchmark.name, root, files)
         return {benchmark.name: ordered} if ordered else {}
     found: dict[str, list[str]] = defaultdict(list)
     for config, patterns in _card_configs(card or "", split, f"{root}/{CARD_FILE}"):
@@ -161,17 +163,29 @@ def files_by_subset(
     return {subset: files for subset, files in sorted(found.items()) if files}
 
 
-def files_to_read(benchmark: Benchmark, subset: str, root: str, files: list[str], paths: Iterable[str]) -> list[str]:
-    """Return a subset's files in order, followed by its file of prompts if it has one.
+def files_to_read(benchmark: Benchmark, subset: str, root: str, files: list[str], paths: Sequence[str]) -> list[str]:
+    """Return a subset's files in order, followed by any files of labels and of prompts.
 
     This is separate from `files_by_subset`, so that a subset whose pieces are still arriving holds up no other.
     """
     is_in_order = benchmark.layout.files_by_subject(root, []) is not None
-    return [*(files if is_in_order else _in_order(subset, root, files)), *_prompts_beside(files[0], paths)]
+    ordered = with_labels(files, paths) if is_in_order else _in_order(subset, root, files)
+    return [*ordered, *_prompts_beside(files[0], paths)]
+
+
+def with_labels(files: list[str], paths: Sequence[str]) -> list[str]:
+    """Add the files of labels that stand beside the files of a user's set."""
+    of_labels = list(filter(holds_labels, paths))
+    of_rows = {*_data_paths(paths), *files} if of_labels else ()
+    found = (labels_beside(file, of_labels, of_rows) for file in files)
+    return [*files, *dict.fromkeys(filter(None, found))]
 
 
 def _data_paths(paths: Iterable[str]) -> list[str]:
-    return sorted(path for path in paths if may_hold_rows(PurePosixPath(path)) and format_of(PurePosixPath(path)))
+    readable = [path for path in paths if may_hold_rows(PurePosixPath(path)) and format_of(PurePosixPath(path))]
+    of_rows = sorted(path for path in readable if not holds_labels(path))
+    usual = [path for path in of_rows if not path.lower().endswith(_LAST_RESORTS)]
+    return usual or [path for path in of_rows if path.lower().endswith(_LAST_RESORTS[0])] or of_rows
 
 
 def _prompts_beside(file: str, paths: Iterable[str]) -> list[str]:
@@ -184,6 +198,9 @@ def _prompts_beside(file: str, paths: Iterable[str]) -> list[str]:
 
 def _in_order(subset: str, root: str, files: list[str]) -> list[str]:
     """Sort a subset's files. If there are several, they must be all the numbered pieces of one table."""
+    # RACE has a numbered file for each passage.
+    if all(re.search(r"(^|/)\d+\.txt$", file) for file in files):
+        return files
     paths = [PurePosixPath(file) for file in files]
     matches = (_NUMBERED.fullmatch(fold(path.stem)) for path in paths)
     pieces = [match for match in matches if match]
@@ -225,13 +242,16 @@ def _globs(data_files: Any, split: str) -> list[str]:
 
 def _lone_file(benchmark: Benchmark, split: str, location: str) -> _Found:
     root, _, name = location.rpartition("/")
-    if not (format_of(PurePosixPath(name)) or re.fullmatch(r"\d+\.txt", name)):
-        raise InputError(f"{location} must end in .jsonl, .json, .parquet, .csv or .tsv")
+    if not format_of(PurePosixPath(name)):
+        raise InputError(f"{location} must end in {ENDINGS}. Unpack an archive, and save a workbook as CSV")
     subset = benchmark.layout.lone_file_subset(PurePosixPath(location), split)
     if not subset:
         raise InputError(f"by its name, {location} holds no {_wanted(benchmark, split)}")
-    has_prompts = filesystem_of(location).exists(f"{root}/{PROMPTS_FILE}")
-    return {subset: [name]}, [PROMPTS_FILE] if has_prompts else []
+    beside = [PROMPTS_FILE] if filesystem_of(location).exists(f"{root}/{PROMPTS_FILE}") else []
+    # One may be allowed to read a file, and not to list its folder.
+    with suppress(PermissionError):
+        beside += _names_in(root or "/") if isinstance(benchmark, OwnSet) else []
+    return {subset: [name]}, beside
 
 
 def _folder(benchmark: Benchmark, split: str, root: str) -> _Found:
@@ -253,6 +273,9 @@ def _folder(benchmark: Benchmark, split: str, root: str) -> _Found:
             benchmark.name,
             names,
         )
+    texts = [path for path in unused if path.lower().endswith(".txt") and not holds_labels(path)]
+    if texts and isinstance(benchmark, OwnSet) and not any(path.lower().endswith(".txt") for path in used):
+        log.warning("Left out %s in %s. If it holds rows, rename it to .jsonl or .csv.", excerpt(texts[0]), root)
     return found, paths
 
 

@@ -1,4 +1,4 @@
-"""Find the protocol that `--protocol` names, which is one of the three built-in ones or a file."""
+"""Find the protocol that `--protocol` names, which is a built-in one or a file."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
+from rolleval.advice import option_name
 from rolleval.config import BUILT_IN_PROTOCOLS, Options, RunConfig, validated
 from rolleval.datasets.arxivroll import EVALSCOPE
+from rolleval.datasets.lm_eval import LIKE_ARC, LIKE_MMLU
 from rolleval.datasets.text_files import read_document
 from rolleval.errors import InputError, did_you_mean
 from rolleval.store.manifest import Aggregation, Normalisation, Protocol, TaskRules
@@ -17,6 +19,8 @@ _BUILT_IN = {
     "standard": Protocol(name="standard", version=1),
     "evalscope": EVALSCOPE,
     "repaired": Protocol(name="repaired", version=1, repairs_rows=True),
+    "lm-eval": LIKE_ARC,
+    "lm-eval-mmlu": LIKE_MMLU,
 }
 GENERATION_DEFAULTS = ("temperature", "max_tokens", "extra_body")
 """Those of a protocol's settings that a method of likelihood has no use for."""
@@ -118,6 +122,11 @@ def _defaults(file: _File, path: Path) -> dict[str, Any]:
 def under_protocol(config: RunConfig, protocol: Protocol) -> RunConfig:
     """Give a config the protocol's settings, wherever the user has given none."""
     changes = {name: value for name, value in protocol.defaults.items() if name not in config.model_fields_set}
+    if protocol.lm_eval_task and changes.get("method", config.method) != "text":
+        raise InputError(
+            f"the protocol {protocol.name} scores by likelihood, as lm-eval does, so it needs "
+            f"{option_name('method')} text, not {config.method}"
+        )
     changes["extra_body"] = protocol.defaults.get("extra_body", {}) | config.extra_body
     if config.method != "generate":
         changes = {name: value for name, value in changes.items() if name not in GENERATION_DEFAULTS}

@@ -75,12 +75,19 @@ class SubjectShots:
     def subject_of(self, row: Row) -> str:
         return row.meta.get(self._group, "")
 
+    def first_of_subject(self, row: Row) -> list[Row]:
+        """Return the first rows of a row's subject, even if the row itself is among them."""
+        return self._candidates(row)[: self._count]
+
     def for_row(self, row: Row) -> list[Row]:
-        """Return a row's shots, which are fewer than were asked for if the split has no more."""
+        """Return a row's shots, which are fewer than were asked for if the split has no more besides the row."""
+        return usable_shots(self._candidates(row), row)[: self._count]
+
+    def _candidates(self, row: Row) -> list[Row]:
         shots = self._by_subject.get(self.subject_of(row), [])
         if self._is_shared:
-            shots = shots + [shot for shot in self._first if shot not in shots]
-        return usable_shots(shots, row)[: self._count]
+            return shots + [shot for shot in self._first if shot not in shots]
+        return shots
 
 
 def _question(benchmark: Benchmark, row: Row) -> int:

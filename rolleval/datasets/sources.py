@@ -21,6 +21,7 @@ from rolleval.datasets.catalog import HOME_BUILT, benchmark_named, dataset_names
 from rolleval.datasets.folders import usual_settle_seconds
 from rolleval.datasets.hub_faults import HUB_TITLES, NotOnHubError
 from rolleval.datasets.instructions import instructions_to_ask, sends_instructions
+from rolleval.datasets.lm_eval import lm_eval_task_of
 from rolleval.datasets.own.benchmark import OwnSet
 from rolleval.datasets.pinning import FILE_ROWS, Offer, PinnedBenchmark, checked_pin, pin, pinned_rows
 from rolleval.datasets.selected_rows import selected_subset
@@ -360,6 +361,12 @@ def select(
     questions: Counter[int] = Counter()
     for of_benchmark, published in zip(pinned, shots, strict=True):
         if config.shots and not published:
+            if lm_eval_task_of(of_benchmark.benchmark, protocol):
+                raise InputError(
+                    f"the protocol {protocol.name} takes its shots from a split dev or train, and "
+                    f"{of_benchmark.benchmark.name} has none. Put files named test and train into one folder, and "
+                    f"give that as {option_name('data')}."
+                )
             for subset in of_benchmark.subsets:
                 rows = pinned_rows(store, of_benchmark.benchmark.name, subset)
                 questions.update(count_questions(of_benchmark.benchmark, rows))
@@ -438,7 +445,8 @@ def _own_shots(store: Store, config: RunConfig, pinned: PinnedBenchmark) -> Pinn
     scored = pinned.subsets[0]
     pool = SubjectShots(pinned_rows(store, name, shots), shots.subject_group and scored.subject_group, config.shots)
     for row in pinned_rows(store, name, scored):
-        usable = len(pool.for_row(row))
+        # A row that is also among the shots goes without that one, which is no reason to refuse a whole set.
+        usable = len(pool.first_of_subject(row))
         if usable < config.shots:
             whose = pool.subject_of(row) or f"row {row.row_id}"
             raise InputError(

@@ -13,12 +13,16 @@ from rolleval.datasets.benchmark import (
     options_of,
     valid_replies,
 )
+from rolleval.datasets.lm_eval import lm_eval_task_of, lm_eval_texts, mmlu_heading
 from rolleval.store.manifest import Manifest, Protocol
 from rolleval.text import filled
 
 
 def option_texts(benchmark: Benchmark, subset: str, protocol: Protocol, row: Row) -> OptionTexts | None:
     """Return what `--method text` scores, or None for a row that cannot be turned into text."""
+    lm_eval_task = lm_eval_task_of(benchmark, protocol)
+    if lm_eval_task:
+        return lm_eval_texts(lm_eval_task, row)
     rules = protocol.rules_for(benchmark.task_of(subset))
     texts = benchmark.option_texts(subset, row)
     if not texts:
@@ -40,6 +44,7 @@ class Wording:
     def __init__(self, manifest: Manifest, benchmark: Benchmark, subset: str) -> None:
         self._benchmark = benchmark
         self._subset = subset
+        self._selected = manifest.benchmarks
         self._protocol = manifest.protocol
         self._settings = manifest.settings
         self._system_prompt = manifest.prompting.system_prompt
@@ -102,6 +107,12 @@ class Wording:
     def _texts_of(self, row: Row) -> OptionTexts | None:
         return option_texts(self._benchmark, self._subset, self._protocol, row)
 
+    def _heading(self, row: Row) -> str | None:
+        if lm_eval_task_of(self._benchmark, self._protocol) != "mmlu":
+            return None
+        selected = next(one for one in self._selected if one.name == self._benchmark.name)
+        return mmlu_heading(row, selected.subsets[0])
+
     def _texts(self, row: Row, shots: Sequence[Row]) -> list[Message]:
         """Write the messages of `--method text`: each context, followed by the options that are scored after it."""
         texts = self._texts_of(row)
@@ -113,7 +124,7 @@ class Wording:
             if of_shot:
                 right_option = of_shot.options[shot.letters.index(shot.target or "")]
                 solved.append(of_shot.context + of_shot.spaced(right_option) + of_shot.ending)
-        context = "\n\n".join([*filter(None, [self._system_prompt]), *solved, texts.context])
+        context = "\n\n".join([*filter(None, [self._system_prompt, self._heading(row)]), *solved, texts.context])
         if texts.ending:
             messages = []
             for option in texts.distinct:

@@ -5,7 +5,9 @@ from typing import Protocol
 
 from rolleval.config import BUILT_IN_PROTOCOLS
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.results import BITS_PER_BYTE, Method, Metric, ProtocolName
+from rolleval.datasets.lm_eval import lm_eval_task_of
+from rolleval.datasets.protocols import protocol_named
+from rolleval.results import BITS_PER_BYTE, BenchmarkResult, Method, Metric, ProtocolName
 
 METRIC_TITLES = {
     "acc_subset_mean": "mean over subsets",
@@ -25,6 +27,12 @@ class Estimate(Protocol):
     def low(self) -> float: ...
     @property
     def high(self) -> float: ...
+
+
+def metric_title(metric: str, figures: BenchmarkResult) -> str:
+    if metric == "acc_subset_mean" and not figures.has_releases:
+        return "mean over subjects"
+    return METRIC_TITLES.get(metric, metric)
 
 
 def percent(metric: Metric | None) -> str:
@@ -50,10 +58,18 @@ def points(change: Estimate, metric: str = "acc") -> str:
 
 
 def protocol_on(protocol: ProtocolName, benchmarks: Iterable[str]) -> str | None:
-    """Return a protocol's title, or None if it touches none of these. A built-in one touches only ArxivRollBench."""
-    if protocol.name in BUILT_IN_PROTOCOLS and not any(benchmark_named(name).faults for name in benchmarks):
-        return None
-    return protocol.title
+    """Return a protocol's title, or None if it touches none of these.
+
+    lm-eval's touch only a user's own sets, and the other built-in ones only ArxivRollBench.
+    """
+    if protocol.name not in BUILT_IN_PROTOCOLS:
+        return protocol.title
+    built_in = protocol_named(protocol.name)
+    touches = (
+        lm_eval_task_of(benchmark, built_in) if built_in.lm_eval_task else benchmark.faults
+        for benchmark in map(benchmark_named, benchmarks)
+    )
+    return protocol.title if any(touches) else None
 
 
 def how_asked(protocol: ProtocolName, method: Method, benchmarks: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ from rolleval.report.cells import (
     METRIC_TITLES,
     finding_note,
     interval_cells,
+    metric_title,
     p_value,
     percent,
     plain_percent,
@@ -24,6 +25,7 @@ from rolleval.results import (
     INSTRUCTION,
     STATUSES,
     SUBJECT,
+    TEXT_METRICS,
     AllPrompts,
     BenchmarkResult,
     GroupResult,
@@ -242,20 +244,26 @@ def price_line(price: Price) -> str:
 
 def _scores_table(result: BenchmarkResult, run: RunResult) -> Table:
     """Put a benchmark's scores into a table, since LaTeX prints nothing else."""
-    rows = [[METRIC_TITLES.get(name, name), with_interval(value, name)] for name, value in result.metrics.items()]
+    rows = [[metric_title(name, result), with_interval(value, name)] for name, value in result.metrics.items()]
     about = [counted(result.rows, "row"), extent_note(run, result), finding_note(result.memorised_releases)]
-    return Table(["metric", "score"], rows, notes=[Line(f"{', '.join(filter(None, about))}.")])
+    notes = [f"{', '.join(filter(None, about))}.", result.which_acc]
+    return Table(["metric", "score"], rows, notes=[Line(note) for note in notes if note])
 
 
 def _headline(result: BenchmarkResult, run: RunResult) -> Iterator[Line]:
-    figures = {m: f"{METRIC_TITLES.get(m, m)} {with_interval(value, m)}" for m, value in result.metrics.items()}
+    figures = {m: f"{metric_title(m, result)} {with_interval(value, m)}" for m, value in result.metrics.items()}
     continuous = [figures.pop(metric) for metric in CONTINUOUS_METRICS[run.method]]
     of_replies = [figures.pop(metric) for metric in ("valid_acc", "coverage") if metric in figures]
+    of_texts = [figures.pop(metric) for metric in TEXT_METRICS if metric in figures]
     first = with_finding(figures.pop(headline_metric(result)), result.memorised_releases)
     headline = "   ".join([first, *figures.values()])
     if run.limit or run.retry:
         headline += f"   ({extent_note(run, result)})"
     yield Line(headline, "bold cyan")
+    note = result.which_acc
+    if note:
+        yield Line("   ".join(of_texts))
+        yield Line(note, "dim")
     if continuous or of_replies:
         yield Line("   ".join([*continuous, *of_replies]))
 
@@ -439,6 +447,7 @@ def _groups_blocks(result: BenchmarkResult, to_publish: bool) -> Iterator[Block]
     name_chars = 120 if to_publish else 30
     rows = []
     left_out = []
+    metrics = result.metrics_for_groups
     for dimension, groups in result.groups.items():
         if dimension == INSTRUCTION and result.all_prompts:
             continue
@@ -447,10 +456,10 @@ def _groups_blocks(result: BenchmarkResult, to_publish: bool) -> Iterator[Block]
             left_out.append(f"{title} ({len(groups)} values)")
             continue
         for index, (name, group) in enumerate(zip(shortened(list(groups), name_chars), groups.values(), strict=True)):
-            figures = (with_interval(value, metric) for metric, value in group.metrics.items())
+            figures = (with_interval(group.metrics[metric], metric) for metric in metrics)
             rows.append(["" if index else title, name, f"{group.rows:,}", *figures])
     if rows:
-        yield Table(["group", "", "rows", *result.metrics], rows, left=2)
+        yield Table(["group", "", "rows", *metrics], rows, left=2)
     if left_out:
         json_output = for_the_reader("--json", "`rolleval show RUN --json`")
         yield Line(f"{json_output} also has the results by {', '.join(left_out)}.", "dim")

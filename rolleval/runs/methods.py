@@ -10,7 +10,9 @@ from rolleval.advice import StoppedError, option_name
 from rolleval.config import RunConfig
 from rolleval.datasets.benchmark import Benchmark
 from rolleval.datasets.catalog import benchmark_named
+from rolleval.datasets.lm_eval import lm_eval_task_of
 from rolleval.datasets.pinning import pinned_rows
+from rolleval.datasets.protocols import protocol_named
 from rolleval.errors import InputError
 from rolleval.models.model import Model
 from rolleval.models.thinking_switch import must_think, with_thinking
@@ -70,7 +72,7 @@ def check_method(config: RunConfig, benchmarks: Sequence[Benchmark]) -> None:
     for name in ONLY_FOR_REPLIES:
         if getattr(config, name) != RunConfig.model_fields[name].default:
             raise InputError(f"{option_name(name)} needs {_generate()}: under {config.method}, no reply is written")
-    if config.rotate and config.method == "text":
+    if config.rotate and config.method == "text" and not _lists_options(config, benchmarks):
         raise InputError(
             f"{option_name('rotate')} changes nothing under {option_name('method')} text, where the model never sees "
             "the options' order"
@@ -84,6 +86,12 @@ def check_method(config: RunConfig, benchmarks: Sequence[Benchmark]) -> None:
                 f"{benchmark.name} needs {_generate()}: its rows may have several keys, and the method "
                 f"{config.method} picks one option.{others}"
             )
+
+
+def _lists_options(config: RunConfig, benchmarks: Sequence[Benchmark]) -> bool:
+    """Tell whether the contexts of `--method text` show the options, as MMLU's do in lm-eval."""
+    protocol = protocol_named(config.protocol)
+    return all(lm_eval_task_of(benchmark, protocol) == "mmlu" for benchmark in benchmarks)
 
 
 def check_rows(store: Store, method: Method, chosen: Sequence[SelectedBenchmark]) -> None:

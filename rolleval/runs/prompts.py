@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, product
+from itertools import count, islice, product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from rolleval.datasets.benchmark import Benchmark, Row, prompt_bytes, rotated, r
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.instructions import instructions_of, reworded, sends_instructions
 from rolleval.datasets.late_targets import scope_of, with_late_target
+from rolleval.datasets.lm_eval import drawn_shots, lm_eval_task_of
 from rolleval.datasets.own.benchmark import OwnSet
 from rolleval.datasets.pinning import WHOLE_FILE, load_rows, pinned_rows
 from rolleval.datasets.seeded import shuffled
@@ -28,8 +29,8 @@ from rolleval.store.datasets import rows_path
 from rolleval.store.files import Store
 from rolleval.store.manifest import Manifest, Protocol, SelectedBenchmark, SelectedSubset
 
-_ShotsOfRow = Callable[[Row, str], Sequence[Row]]
-"""Such a function takes a row and its hash, and returns the shots that go before it."""
+_ShotsOfRow = Callable[[Row, str, int], Sequence[Row]]
+"""Such a function takes a row, its hash and its position in the subset, and returns the shots that go before it."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Prompts:
             if shard.rotation and shard.rotation >= rotations_of(benchmark, pinned):
                 continue
             row = with_late_target(benchmark, pinned, *late_targets[index]) if index in late_targets else pinned
-            shots = shots_of_row(row, row_hash)
+            shots = shots_of_row(row, row_hash, shard.position(index))
             row = rotated(benchmark, row, shard.rotation) if shard.rotation else row
             row = reworded(row, self.instructions(shard), shard.rewording) if shard.rewording else row
             messages = wording.messages(row, shots)
@@ -177,21 +178,29 @@ class Prompts:
         count = self.run.manifest.prompting.shots
         seed = self.run.manifest.prompting.seed
         if not count:
-            return lambda row, row_hash: ()
+            return lambda row, row_hash, position: ()
         selected = self.selected(shard)
         subset = next(one for one in selected.subsets if one.name == shard.subset)
         if selected.shots:
             pool = pinned_rows(self.run.store, selected.name, selected.shots)
             if not isinstance(benchmark_named(selected.name), OwnSet):
                 published = list(pool)
-                return lambda row, row_hash: shots_for(published, row, count, f"{seed} {row_hash}")
-            by_subject = SubjectShots(pool, selected.shots.subject_group and subset.subject_group, count)
+                return lambda row, row_hash, position: shots_for(published, row, count, f"{seed} {row_hash}")
+            group = selected.shots.subject_group and subset.subject_group
+            lm_eval_task = lm_eval_task_of(benchmark_named(selected.name), self.run.manifest.protocol)
+            if lm_eval_task == "arc":
+                rows = islice(pinned_rows(self.run.store, selected.name, subset), selected_positions(subset)[-1] + 1)
+                drawn = drawn_shots(rows, pool, group, count, seed)
+                return lambda row, row_hash, position: drawn[position]
+            by_subject = SubjectShots(pool, group, count)
+            if lm_eval_task == "mmlu":
+                return lambda row, row_hash, position: by_subject.first_of_subject(row)
         elif subset.spans:
             by_subject = SubjectShots(self._spare_rows(shard, subset), subset.subject_group, count)
         else:
             spare = shuffled(self._spare_rows(shard, subset), f"{seed} order")
-            return lambda row, row_hash: spare
-        return lambda row, row_hash: shuffled(by_subject.for_row(row), f"{seed} order")
+            return lambda row, row_hash, position: spare
+        return lambda row, row_hash, position: shuffled(by_subject.for_row(row), f"{seed} order")
 
     def _spare_rows(self, shard: Shard, subset: SelectedSubset) -> list[Row]:
         """Load the rows that a shard's subset has given up as shots."""

@@ -105,6 +105,7 @@ class Tally:
     confidences: Counter[tuple[int, bool]] = field(default_factory=Counter)
     """The number of samples by the probability of the model's choice, in thousandths, and by whether it was right."""
     keys: KeyTally = field(default_factory=KeyTally)
+    acc_is: Counter[str] = field(default_factory=Counter)
     prompt_cells: Counter[Cell] = field(default_factory=Counter)
     """Under `--all-prompts`, each row counts here once for each prompt, with its samples under that one alone."""
     reworded_rows: Counter[RewordedRow] = field(default_factory=Counter)
@@ -141,7 +142,9 @@ def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) ->
     cutoff = wanted.cutoff if benchmark.tasks else None
     if cutoff:
         cells = [(_with_cutoff_side(cell, cutoff), count) for cell, count in cells]
-    by_subject = _by_subject(cells) if wanted.aggregation != "rows" and not benchmark.layout.has_subsets else None
+    by_subject = None if benchmark.layout.has_subsets else _by_subject(cells)
+    if by_subject and wanted.aggregation == "rows" and len({cell.subset for cell, _ in by_subject}) == 1:
+        by_subject = None
     cells = by_subject or cells
     groups: dict[str, dict[str, GroupResult]] = {}
     for dimension in dict.fromkeys(name for cell, _ in cells for name, _ in cell.groups if name not in hidden):
@@ -170,6 +173,7 @@ def summarise(benchmark: Benchmark, tallies: Sequence[Tally], wanted: Wanted) ->
         verdicts=verdicts,
         calibration=_calibration(sum((tally.confidences for tally in tallies), Counter()), cells),
         all_prompts=_all_prompts(tallies, wanted.instructions, sampled_share),
+        acc_is=dict(sum((tally.acc_is for tally in tallies), Counter[str]()).most_common()),
         groups=groups,
         **_figures(benchmark, cells, wanted, bool(by_subject) or benchmark.layout.has_subsets, sampled_share),
     )

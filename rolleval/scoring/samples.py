@@ -19,7 +19,7 @@ from rolleval.datasets.instructions import labels_of
 from rolleval.datasets.wording import Wording
 from rolleval.models.model import Prompt
 from rolleval.models.prices import Bill
-from rolleval.results import INSTRUCTION, BenchmarkResult, Sample
+from rolleval.results import INSTRUCTION, TEXT_METRICS, BenchmarkResult, Sample
 from rolleval.runs.prompts import Prompts, Shard
 from rolleval.runs.run import Run
 from rolleval.scoring.judge import JudgeOutcome, JudgePrompts
@@ -35,7 +35,7 @@ from rolleval.store.run_tables import unscored_where
 
 _MOST_VALUES = 100
 _VALUE_CHARS = 2000
-_METRIC_COLUMNS = ("acc", "exact_match", "judge_score")
+_METRIC_COLUMNS = ("acc", "exact_match", "judge_score", *TEXT_METRICS)
 _CONTINUOUS_COLUMNS = ("right_probability", "bits_per_byte", "letter_mass")
 _ANSWER_COLUMNS = (
     *("reply", "reasoning", "finish_reason", "error", "answer_id", "imported_from"),
@@ -215,7 +215,7 @@ class _ShardScorer:
         self._note_usage(shard, chunk)
         tally.unasked += answers.count(None)
         self._note_symptoms(shard, prompts, answers, scores)
-        _note_confidences(tally, scores)
+        _note_likelihoods(tally, scores)
         is_unanswerable = benchmark.faults and benchmark.faults.is_unanswerable(shard.subset, manifest.protocol)
         labels = labels_of(self._prompts.instructions(shard))
         is_reworded = bool(self._prompts.selected(shard).instructions)
@@ -367,11 +367,13 @@ def _with_valid_acc(score: SampleScore, answer: Answer | None) -> SampleScore:
     return score._replace(values={**score.values, "coverage": 1.0, "valid_acc": score.values["acc"]})
 
 
-def _note_confidences(tally: Tally, scores: Iterable[SampleScore]) -> None:
+def _note_likelihoods(tally: Tally, scores: Iterable[SampleScore]) -> None:
     for score in scores:
         if score.likelihoods and score.answer and score.values:
             confidence = score.likelihoods.probabilities[score.answer]
             tally.confidences[round(1000 * confidence), bool(score.values["acc"])] += 1
+            if score.likelihoods.acc_is:
+                tally.acc_is[score.likelihoods.acc_is] += 1
 
 
 def _split_by_prompt(row: _ScoredRow, instructions: Sequence[str]) -> list[_ScoredRow]:

@@ -16,7 +16,7 @@ from rolleval.datasets.benchmark import Benchmark, OptionTexts, Row
 from rolleval.datasets.seeded import shuffled
 from rolleval.datasets.wording import option_texts
 from rolleval.models.next_tokens import letter_logprobs, mass_of
-from rolleval.results import Method
+from rolleval.results import TEXT_METRICS, Method
 from rolleval.scoring.reply_reader import read_answer
 from rolleval.scoring.thinking import reply_proper, without_thinking
 from rolleval.store.answers import Answer
@@ -27,6 +27,7 @@ _START_CHARS = 200
 _TYPOGRAPHIC = str.maketrans("", "", "«»‹›„“”‟‘’‚‛—–‒―‐‑−…")
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+_METRICS_BY_NORMALISATION = {"characters": "acc_norm", "none": "acc_raw", "unconditional": "neither"}
 _LATIN_LETTER = re.compile(r"\W{0,20}[A-I]\b")
 _FLAWS_BY_PATTERN = {
     re.compile(r"Ответ[*_]{1,3} ?:"): "`**Ответ**:`, with the colon outside the bold",
@@ -44,6 +45,10 @@ class Likelihoods(NamedTuple):
     continuous: dict[str, float]
     """The row's values of the metrics that are not shares of right answers."""
     choice: str | None
+    text_choices: Mapping[str, str] = {}
+    """Under `text`, the option that each of `results.TEXT_METRICS` takes for the model's."""
+    acc_is: str | None = None
+    """Under `text`, the one of those metrics whose way has given `choice`, or `neither`."""
 
 
 def letter_likelihoods(row: Row, tokens: Mapping[str, float]) -> Likelihoods:
@@ -70,8 +75,16 @@ def text_likelihoods(row: Row, texts: OptionTexts, sums: Sequence[float]) -> Lik
         continuous["bits_per_byte"] = -logprobs[right] / log(2) / len(texts.continuation(right).encode())
     by_letter = {letter: scores[text] for letter, text in options.items()}
     copies = {letter: texts.options.count(text) for letter, text in options.items()}
-    logprobs_by_letter: dict[str, float | None] = {letter: logprobs[text] for letter, text in options.items()}
-    return _likelihoods(row, logprobs_by_letter, by_letter, continuous, copies)
+    raw = {letter: logprobs[text] for letter, text in options.items()}
+    # Where the scored text is the ending, it has the same length after every option.
+    per_character = {letter: logprobs[text] / len(texts.ending or text) for letter, text in options.items()}
+    text_choices = {"acc_norm": _best_of(row, per_character), "acc_raw": _best_of(row, raw)}
+    found = _likelihoods(row, dict(raw), by_letter, continuous, copies)
+    acc_is = _METRICS_BY_NORMALISATION[texts.normalisation]
+    if acc_is in text_choices and found.choice:
+        # Scaling to the mean length may round a near tie away, and the two metrics must still be one.
+        text_choices[acc_is] = found.choice
+    return found._replace(text_choices=text_choices, acc_is=acc_is)
 
 
 def _likelihoods(
@@ -87,10 +100,15 @@ def _likelihoods(
         return Likelihoods(logprobs, {}, continuous, None)
     weights = {letter: exp(score - best) / copies.get(letter, 1) for letter, score in scores.items()}
     total = fsum(weights.values())
+    probabilities = {letter: weight / total for letter, weight in weights.items()}
+    return Likelihoods(logprobs, probabilities, continuous, _best_of(row, scores))
+
+
+def _best_of(row: Row, scores: Mapping[str, float]) -> str:
+    best = max(scores.values())
     tied = [letter for letter, score in scores.items() if score == best]
     # A tie is drawn by lot, since taking the first would let the position of the key decide.
-    choice = shuffled(tied, repr(sorted(row.inputs.items())))[0] if len(tied) > 1 else tied[0]
-    return Likelihoods(logprobs, {letter: weight / total for letter, weight in weights.items()}, continuous, choice)
+    return shuffled(tied, repr(sorted(row.inputs.items())))[0] if len(tied) > 1 else tied[0]
 
 
 class SampleScore(NamedTuple):
@@ -157,13 +175,15 @@ SCORERS: dict[str, dict[str, Callable[[str, str | None, str], float]]] = {
 
 def share_metrics(benchmark: Benchmark, method: Method) -> list[str]:
     """Name the metrics that are shares of right answers. Without a written reply, there is no format to match."""
+    if method == "text":
+        return ["acc", *TEXT_METRICS]
     return list(SCORERS[benchmark.scorer]) if method == "generate" else ["acc"]
 
 
 def scorer_for(benchmark: Benchmark, subset: str, protocol: Protocol, settings: Settings) -> Scorer:
     """Return the function that scores a subset's rows. A row without a readable reply is wrong, and still counts."""
     if settings.method != "generate":
-        return partial(_score_likelihoods, benchmark, subset, protocol)
+        return partial(_score_likelihoods, benchmark, subset, protocol, settings.method)
     metrics = SCORERS[benchmark.scorer]
     read = read_answer
     pattern = protocol.rules_for(benchmark.task_of(subset)).answer_pattern
@@ -217,7 +237,7 @@ def _read_number(text: str, numbers: str, *, is_cut: bool, multiple: bool) -> st
 
 
 def _score_likelihoods(
-    benchmark: Benchmark, subset: str, protocol: Protocol, row: Row, answer: Answer | None
+    benchmark: Benchmark, subset: str, protocol: Protocol, method: Method, row: Row, answer: Answer | None
 ) -> SampleScore:
     found = None
     status = str(answer.outcome if answer else "failed")
@@ -235,7 +255,9 @@ def _score_likelihoods(
     if not row.target:
         return SampleScore(status, choice, {}, continuous, found)
     continuous["right_probability"] = found.probabilities.get(row.target, 0.0) if found else 0.0
-    return SampleScore(status, choice, {"acc": float(choice == row.target)}, continuous, found)
+    choices = {"acc": choice, **(found.text_choices if found else {})}
+    values = {name: float(choices.get(name) == row.target) for name in share_metrics(benchmark, method)}
+    return SampleScore(status, choice, values, continuous, found)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from rolleval.results import Method, Price, Prompting, ProtocolName, Record, Ret
 Aggregation = Literal["rows", "subsets", "tasks"]
 Normalisation = Literal["none", "characters", "unconditional"]
 """An option's log-probability counts as it is, divided by its characters, or less what it has without the context."""
+LmEvalTask = Literal["arc", "mmlu"]
 
 
 def _added_later(default: Any) -> Any:
@@ -41,6 +42,8 @@ class Protocol(Record):
     aggregation: Aggregation = "rows"
     defaults: dict[str, Any] = {}
     """The run settings that apply unless a flag overrides them."""
+    lm_eval_task: LmEvalTask | None = _added_later(None)
+    """The task of lm-evaluation-harness whose prompts and shots a user's own sets get."""
 
     def rules_for(self, task: str) -> TaskRules:
         return self.tasks.get(task) or TaskRules()

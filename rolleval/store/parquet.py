@@ -102,6 +102,8 @@ _ADDED_LATER = {
     "logprobs": pa.string(),
     "imported_from": pa.string(),
     "rewording": pa.int32(),
+    "acc_norm": pa.float64(),
+    "acc_raw": pa.float64(),
     **_OF_THE_METHOD,
     **_OF_THE_COST,
     **_OF_A_LOCAL_SERVER,
@@ -139,6 +141,8 @@ SAMPLES = pa.schema(
         *_OF_THE_METHOD.items(),
         ("imported_from", pa.string()),
         ("rewording", pa.int32()),
+        ("acc_norm", pa.float64()),
+        ("acc_raw", pa.float64()),
     ]
 )
 

@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rolleval.errors import MissingFileError
-from rolleval.results import RunResult
+from rolleval.results import TEXT_METRICS, RunResult
 from rolleval.store import legacy, parquet
 from rolleval.store.answers import RetriedPrompt
 from rolleval.store.files import Store
 from rolleval.store.parquet import slices
 from rolleval.store.runs import PRUNED_FILE, require_scores, why_no_samples
 
-_SCORE_COLUMNS = ("acc", "exact_match", "judge_score", "right_probability")
+_SCORE_COLUMNS = ("acc", "exact_match", "judge_score", "right_probability", *TEXT_METRICS)
 
 
 def sample_files(

@@ -33,7 +33,7 @@ def test_each_file_of_a_folder_counts_alike(run, cli, store, tmp_path, aggregati
     metrics = run(tmp_path / "uneven", aggregation).benchmarks["mine"].metrics
     assert metrics["acc"].value == pytest.approx(0.1)
     assert metrics["protocol_score"].value == pytest.approx(0.5)
-    assert "mean over subsets 50.0" in cli("show", "latest", "--store", store).stdout
+    assert "mean over subjects 50.0" in cli("show", "latest", "--store", store).stdout
 
 
 @pytest.mark.parametrize("column", ["subject", "Subject"])
