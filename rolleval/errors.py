@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from shlex import quote
 
 
 class RollevalError(Exception):
@@ -42,12 +43,13 @@ class MissingFileError(StoreError):
 class DamagedFileError(StoreError):
     """A file in the store was read whole, and its content is not what was written."""
 
-    def __init__(self, location: str, reason: str) -> None:
-        super().__init__(location, reason)
+    def __init__(self, location: str, reason: str, store: str = "STORE") -> None:
+        super().__init__(location, reason, store)
         self.reason = reason
 
     def __str__(self) -> str:
-        return f"{self.args[0]} is damaged ({self.reason}); `rolleval verify --repair` sets it aside"
+        location, reason, store = self.args
+        return f"{location} is damaged ({reason}); `rolleval verify --repair --store {quote(store)}` sets it aside"
 
 
 class WorkerLostError(RollevalError):

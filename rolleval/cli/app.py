@@ -16,6 +16,29 @@ from rolleval.report.terminal import NoticeHandler, say
 
 app = make_app()
 
+_OF_THE_INPUT = (
+    *("rolleval.datasets.", "rolleval.exchange.", "rolleval.pipeline.prepare", "rolleval.pipeline.answering.preflight"),
+    *("rolleval.models.local.backends", "rolleval.models.local.sizing", "rolleval.models.local.weights"),
+    *("rolleval.models.shared_text", "rolleval.models.likelihood_client"),
+)
+"""The loggers whose notices describe a command's files and models. Those of the others tell of events, which recur."""
+
+
+class _OnlyOnce(logging.Filter):
+    """Lets a notice about the input through once, however often a file is read or a checkpoint is loaded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith(_OF_THE_INPUT):
+            return True
+        message = record.getMessage()
+        is_new = message not in self._shown
+        self._shown.add(message)
+        return is_new
+
 
 def execute(arguments: list[str]) -> int:
     _set_up_process()
@@ -58,7 +81,9 @@ def _set_up_process() -> None:
     os.environ.setdefault("DO_NOT_TRACK", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("rolleval")
-    log.handlers = [NoticeHandler(notices)]
+    handler = NoticeHandler(notices)
+    handler.addFilter(_OnlyOnce())
+    log.handlers = [handler]
     log.propagate = False
     log.setLevel(logging.INFO)
     # These libraries log each retry, whereas rolleval reports the final failure in one message.

@@ -242,10 +242,12 @@ class Runner:
             log.warning("Stopping: saving the answers that have arrived. Interrupt again to skip the scores.")
             return
         limit = "" if is_ctrl_c else f"up to {GRACE_SECONDS} s "
+        is_free = all(attempt.run.is_free for attempt in list(self._open))
         log.warning(
-            "Stopping: waiting %sfor %s in flight. Interrupt again to abandon them, though they may be billed.",
+            "Stopping: waiting %sfor %s in flight. Interrupt again to abandon them%s.",
             limit,
             counted(in_flight, "request"),
+            "" if is_free else ", though they may be billed",
         )
 
     @contextmanager

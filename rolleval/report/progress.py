@@ -38,12 +38,12 @@ class Meter:
         who = "the judge " if progress.role == "judge" else ""
         figures = [
             f"{who}{done:,}/{to_ask:,}",
-            f"{rows_a_second(rate)} rows/s",
-            f"{clock(max(0, progress.to_ask - counts.done) / rate) if rate else '?'} left",
-            f"retries {counts.retries:,}",
+            f"{rows_a_second(rate)} rows/s" if rate else "",
+            f"{clock(max(0, progress.to_ask - counts.done) / rate)} left" if rate else "",
+            f"retries {counts.retries:,}" if counts.retries else "",
             f"acc {counts.correct / counts.scored:.1%}" if counts.scored and progress.role == "model" else "",
-            f"{_rounded(counts.tokens)} tokens",
-            f"cost {dollars(counts.dollars if progress.is_priced else None)}" if counts.done else "",
+            f"{_rounded(counts.tokens)} tokens" if counts.tokens else "",
+            f"cost {dollars(counts.dollars)}" if counts.done and progress.is_priced else "",
             f"up to {progress.concurrency:,} at a time" if progress.concurrency else "",
             _wait_in_words(progress),
         ]

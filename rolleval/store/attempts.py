@@ -203,7 +203,7 @@ def _reason(state: RunState, current: list[AttemptStatus], result: RunResult) ->
         count = _share(parts[0]).count
         if len(parts) < count:
             return f"Only {len(parts)} of its {count} parts started."
-        return "All its parts are done, and `rolleval merge` has yet to score it."
+        return "All its parts are done, and it has yet to be merged."
     return result.stopped
 
 
