@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from rolleval.config import JUDGE_KEY_VARIABLE, Part, flag_of
+from rolleval.config import JUDGE_KEY_VARIABLE, Hub, Part, flag_of
 from rolleval.errors import InputError
 from rolleval.results import RunResult, StopKind, StopReason
 
@@ -260,8 +260,11 @@ def next_step(result: RunResult) -> NextStep:
                     "To match more of the replies, import them again with", f"--protocol {skipped.protocol}"
                 )
     command = result.resume_command or ""
+    further = [f"the same {flag_of(option)}" for option in result.key_options]
     if reason.kind == "cap":
-        return NextStep("To ask only what is missing, run this with a higher --max-cost", command)
+        further.insert(0, "a higher --max-cost")
+    if further:
+        return NextStep(f"To ask only what is missing, run this with {' and '.join(further)}", command)
     return NextStep("To ask only what is missing", command)
 
 
@@ -355,3 +358,14 @@ def _sentences(*sentences: str) -> str:
 
 def _command(verb: str, result: RunResult, *flags: str) -> str:
     return shlex.join(["rolleval", verb, result.run_id, "--store", result.store, *flags])
+
+
+def command_in(store: str, *words: str) -> str:
+    """Write a command that can be pasted in any folder. It names its store, which may have come from a config file."""
+    return shlex.join(["rolleval", *words, "--store", store])
+
+
+def fetch_command(store: str, dataset: str, origin: str, split: str) -> str:
+    """Write the command that fetches a dataset again from where it came: a hub, or what `--data` has named."""
+    source = ["--hub", origin] if origin in get_args(Hub) else ["--data", f"{dataset}={origin}"]
+    return command_in(store, "fetch", dataset, *source, *(["--split", split] if split == "shots" else []))

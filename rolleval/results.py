@@ -575,6 +575,8 @@ class RunResult(Record):
     lost: Usage = Usage()
     """An estimate of what may have been billed for replies that were never stored, the judge's included."""
     price: Price | None = None
+    is_local: bool = False
+    """rolleval has served the model itself, so without a price there is no cost to speak of."""
     served_models: list[str] = []
     system_fingerprints: list[str] = []
     model_check: ModelCheck | None = None
@@ -585,6 +587,8 @@ class RunResult(Record):
     stop_reason: StopReason | None = None
     """The same with its kind. A stored result may lack it."""
     resume_command: str | None = None
+    key_options: list[str] = []
+    """The options by which the last attempt got its API keys. They are never stored, so a resume needs them again."""
     part: PartResult | None = None
     """The receipt is set only for a job part, which scores nothing."""
     missing: list[MissingRows] = []
@@ -787,6 +791,7 @@ class Preview(Record):
     protocol: ProtocolName
     method: Method = "generate"
     price: Price | None = None
+    is_local: bool = False
     benchmarks: dict[str, BenchmarkPreview]
     prompts: dict[str, str]
     """An example prompt for each kind of question."""

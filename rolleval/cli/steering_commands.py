@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rolleval.advice import next_step
+from rolleval.advice import command_in, next_step
 from rolleval.api.reading import store_at
 from rolleval.cli import output
 from rolleval.cli.flags import JsonFlag, RunArgument, StoreFlag, Words
@@ -71,9 +71,9 @@ def delete(
     """Delete runs with their samples and reports. Their answers stay, so running them again costs nothing."""
     from rolleval.pipeline.deleting import check_idle, delete_runs, runs_to_delete
 
-    if not references:
-        raise InputError("say which runs to delete; `rolleval runs` lists them")
     opened = store_at(store)
+    if not references:
+        raise InputError(f"say which runs to delete; `{command_in(opened.uri, 'runs')}` lists them")
     run_ids = runs_to_delete(opened, references)
     if not yes:
         _list_runs(opened, run_ids)

@@ -59,6 +59,7 @@ def preview(run: Run) -> Preview:
         protocol=manifest.protocol_name,
         method=manifest.settings.method,
         price=run.model.price,
+        is_local=run.model.is_local,
         benchmarks=benchmarks,
         prompts=prompts,
         warnings=warnings,

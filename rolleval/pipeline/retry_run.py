@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from rolleval.advice import how_to_finish
+from rolleval.advice import command_in, how_to_finish
 from rolleval.config import RETRY_KINDS, RetryOptions
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import InputError
@@ -56,7 +56,7 @@ def run_to_retry(earlier: Run, wanted: RetryOptions, options: Mapping[str, Any])
     if earlier.manifest.epoch < current_epoch(earlier.store, earlier.manifest.model.folder):
         raise InputError(
             f"{earlier.result.model} has been asked anew with --fresh since run {earlier.id}, so a retry would mix "
-            "replies from before and after. Retry a later run: `rolleval runs` lists them"
+            f"replies from before and after. Retry a later run: `{command_in(earlier.store.uri, 'runs')}` lists them"
         )
     check_definitions(earlier.manifest)
     run_id = unique_name()

@@ -22,6 +22,7 @@ from rolleval.scoring.score_warnings import Evidence, evidence_in, score_warning
 from rolleval.store import runs
 from rolleval.store.manifest import digest_of
 
+_KEY_OPTIONS = ("api_key", "api_key_command", "judge_api_key", "judge_api_key_command")
 _UNANSWERED = StopReason(kind="unanswered", text="Some rows have no answer, and a rescoring does not ask the model.")
 
 
@@ -37,6 +38,7 @@ def unscored_result(run: Run, control: Control, stopped: str | None = None) -> R
             "stopped": stopped or control.stop.reason,
             "stop_reason": StopReason(kind="other", text=stopped) if stopped else control.stop.cause,
             "resume_command": run.resume_command,
+            "key_options": [option for option in _KEY_OPTIONS if getattr(run.config, option)],
             "asked": control.progress.by_role["model"].asked,
             "retries": control.progress.counts.retries,
             "seconds": control.seconds,
@@ -106,7 +108,9 @@ def save_result(
         }
     )
     if complete:
-        result = result.model_copy(update={"stopped": None, "stop_reason": None, "resume_command": None})
+        result = result.model_copy(
+            update={"stopped": None, "stop_reason": None, "resume_command": None, "key_options": []}
+        )
     elif lacks_answers and run.resume_verb == "rescore" and not control.stop.is_set:
         result = result.model_copy(update={"stopped": _UNANSWERED.text, "stop_reason": _UNANSWERED})
     result = runs.with_totals(result, run.manifest)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rolleval.report.cells import how_asked
 from rolleval.report.run_result import NO_PRICE, price_line
 from rolleval.report.tables import Block, Heading, Line, Table, failure_lines
 from rolleval.results import Preview, Previews, Verification
@@ -15,7 +16,7 @@ def preview_blocks(preview: Preview) -> Iterator[Block]:
     for name, benchmark in preview.benchmarks.items():
         if benchmark.columns:
             yield Line(columns_in_words(name, benchmark.columns) + "\n")
-    asked = f"protocol {preview.protocol.title}, method {preview.method}"
+    asked = how_asked(preview.protocol, preview.method, preview.benchmarks)
     yield Line(f"Dry run for {preview.model}, {asked}: nothing was asked.", "bold")
     header = ["benchmark", "subsets", "rows", "cached", "to ask", "prompt tokens, estimated", "reply tokens, at most"]
     rows = []
@@ -27,7 +28,7 @@ def preview_blocks(preview: Preview) -> Iterator[Block]:
         prompts, replies = _costs(preview)
         yield Line(f"Cost: about {dollars(prompts)} for the prompts, and at most {dollars(replies)} for the replies.")
         yield Line(price_line(preview.price), "dim")
-    else:
+    elif not preview.is_local:
         yield Line(f"Cost: {NO_PRICE}")
     for warning in preview.warnings:
         yield Line(warning, "yellow")
@@ -53,7 +54,7 @@ def previews_blocks(previews: Previews) -> Iterator[Block]:
         yield Line(
             f"In all: about {dollars(all_prompts)} for prompts, and at most {dollars(all_replies)} for replies.{cap}"
         )
-    else:
+    elif not all(preview.is_local for preview in previews.models.values()):
         yield Line("The cost is unknown. `price = [IN, OUT]` in the file states a model's price.")
     for warning in previews.warnings:
         yield Line(warning, "yellow")

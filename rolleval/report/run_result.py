@@ -9,6 +9,7 @@ from rolleval.models.prices import is_stated
 from rolleval.report.cells import (
     METRIC_TITLES,
     finding_note,
+    how_asked,
     interval_cells,
     metric_title,
     p_value,
@@ -57,14 +58,17 @@ def result_blocks(result: RunResult, *, to_publish: bool = False, with_paths: bo
         return
     for way in ways_of_asking(result):
         yield Line(way, "bold")
-    if result.complete:
-        but = ", except bits per byte" if result.method == "text" else ""
-        yield Line(f"Scores are percentages{but}, with their 95% intervals in brackets.", "dim")
+    if result.complete and to_publish:
+        yield _units(result)
     for name, benchmark in result.benchmarks.items():
         yield Gap()
-        heading = f"{name}: {benchmark.title}. Protocol {result.protocol.title}, method {result.method}"
-        # In LaTeX this heading is a table's caption, and nothing else says whose score it is.
-        yield Heading(f"{result.label} on {heading}, {result.prompting.shots}-shot" if to_publish else heading)
+        asked = how_asked(result.protocol, result.method, [name])
+        heading = f"{name}: {benchmark.title}. {asked[0].upper()}{asked[1:]}"
+        if to_publish:
+            # In LaTeX this heading is a table's caption, and nothing else says whose score it is.
+            asked = f"Protocol {result.protocol.title}, method {result.method}, {result.prompting.shots}-shot"
+            heading = f"{result.label} on {name}: {benchmark.title}. {asked}"
+        yield Heading(heading)
         if result.complete:
             yield from _benchmark_blocks(name, benchmark, result, to_publish)
         else:
@@ -104,6 +108,18 @@ def result_blocks(result: RunResult, *, to_publish: bool = False, with_paths: bo
         yield Line("This run has no scores yet.")
     if result.lost.answers and not result.scoring_id:
         yield Line(f"Not stored so far: {lost_in_words(result.lost)}.", "yellow")
+    if result.complete and not to_publish:
+        # In a terminal, the eye is on the last lines.
+        yield Gap()
+        yield _units(result)
+        for name, benchmark in result.benchmarks.items():
+            headline, _ = _score_lines(benchmark, result)
+            yield Line(f"{name}: {headline}", "bold cyan")
+
+
+def _units(result: RunResult) -> Line:
+    but = ", except bits per byte" if result.method == "text" else ""
+    return Line(f"Scores are percentages{but}, with their 95% intervals in brackets.", "dim")
 
 
 def ways_of_asking(result: RunResult) -> Iterator[str]:
@@ -207,6 +223,12 @@ def _costs(result: RunResult) -> str:
     retries = ""
     if result.retries:
         retries = f" with {result.retries:,} {'retry' if result.retries == 1 else 'retries'}"
+    asked = (
+        f"Reused {counted(result.reused, 'answer')} and asked {result.asked:,}{retries}, in {duration(result.seconds)}."
+    )
+    tokens = f"{result.billed.prompt_tokens:,} in, {result.billed.completion_tokens:,} out"
+    if result.is_local and not result.price:
+        return f"{asked} Tokens: {tokens}."
     if not result.price and result.billed.dollars is None:
         cost = for_the_reader(NO_PRICE, "unknown; `price = [IN, OUT]` in the watch file states the price.")
     elif result.billed.dollars is None:
@@ -217,12 +239,7 @@ def _costs(result: RunResult) -> str:
         cost = f"{dollars(result.billed.dollars)}, or {dollars(result.usage.dollars)} with the reused answers."
     if result.model_check and result.model_check.dollars:
         cost += f" Checking the model cost {dollars(result.model_check.dollars)} more."
-    return (
-        f"Reused {counted(result.reused, 'answer')} and asked {result.asked:,}{retries}, "
-        f"in {duration(result.seconds)}. "
-        f"Tokens billed to this run: {result.billed.prompt_tokens:,} in, {result.billed.completion_tokens:,} out. "
-        f"Cost: {cost}"
-    )
+    return f"{asked} Tokens billed to this run: {tokens}. Cost: {cost}"
 
 
 def _usage(result: RunResult) -> str:
@@ -250,30 +267,35 @@ def _scores_table(result: BenchmarkResult, run: RunResult) -> Table:
     return Table(["metric", "score"], rows, notes=[Line(note) for note in notes if note])
 
 
-def _headline(result: BenchmarkResult, run: RunResult) -> Iterator[Line]:
+def _score_lines(result: BenchmarkResult, run: RunResult) -> tuple[str, list[Line]]:
+    """Return a benchmark's headline, and the lines with its lesser metrics."""
     figures = {m: f"{metric_title(m, result)} {with_interval(value, m)}" for m, value in result.metrics.items()}
     continuous = [figures.pop(metric) for metric in CONTINUOUS_METRICS[run.method]]
     of_replies = [figures.pop(metric) for metric in ("valid_acc", "coverage") if metric in figures]
     of_texts = [figures.pop(metric) for metric in TEXT_METRICS if metric in figures]
     first = with_finding(figures.pop(headline_metric(result)), result.memorised_releases)
     headline = "   ".join([first, *figures.values()])
-    if run.limit or run.retry:
+    if not result.scored:
+        headline = "acc unscored, since the rows have no keys"
+    elif extent_note(run, result):
         headline += f"   ({extent_note(run, result)})"
-    yield Line(headline, "bold cyan")
-    note = result.which_acc
-    if note:
-        yield Line("   ".join(of_texts))
-        yield Line(note, "dim")
+    lesser = []
+    if result.which_acc:
+        lesser += [Line("   ".join(of_texts)), Line(result.which_acc, "dim")]
     if continuous or of_replies:
-        yield Line("   ".join([*continuous, *of_replies]))
+        lesser.append(Line("   ".join([*continuous, *of_replies])))
+    return headline, lesser
 
 
 def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_publish: bool) -> Iterator[Block]:
     if to_publish:
         yield _scores_table(result, run)
     else:
-        yield from _headline(result, run)
-    beside = {"chance": result.chance, "ceiling": result.ceiling} if result.scored else {}
+        _, lesser = _score_lines(result, run)
+        yield from lesser
+    beside = {"chance": result.chance} if result.scored else {}
+    if result.scored and result.ceiling != 1:
+        beside["ceiling"] = result.ceiling
     if result.scored and run.prompting.rotate:
         beside["position bias"] = result.position_bias
     if result.well_formed is not None:
@@ -296,9 +318,9 @@ def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_pub
         yield from _prompts_blocks(result, result.all_prompts)
     if not result.scored or not result.groups:
         return
-    yield Gap()
     task_names = benchmark_named(name).tasks
     if task_names:
+        yield Gap()
         yield from _releases_blocks(result, task_names)
         if headline_metric(result) != "acc":
             yield Line("As the protocol says, these are means over subsets: a task's is its mean over domains.", "dim")
@@ -309,7 +331,7 @@ def _benchmark_blocks(name: str, result: BenchmarkResult, run: RunResult, to_pub
         if result.papers or "cutoff" in result.groups:
             yield from _dates_blocks(result)
     else:
-        yield from _groups_blocks(result, to_publish)
+        yield from _groups_blocks(result, run, to_publish)
 
 
 def _prompts_blocks(result: BenchmarkResult, found: AllPrompts) -> Iterator[Block]:
@@ -442,7 +464,7 @@ def _releases_blocks(result: BenchmarkResult, task_names: Mapping[str, str]) -> 
     yield Table(["release", *(task_names[task] for task in tasks), "all"], rows)
 
 
-def _groups_blocks(result: BenchmarkResult, to_publish: bool) -> Iterator[Block]:
+def _groups_blocks(result: BenchmarkResult, run: RunResult, to_publish: bool) -> Iterator[Block]:
     most_groups = 100 if to_publish else 12
     name_chars = 120 if to_publish else 30
     rows = []
@@ -450,6 +472,8 @@ def _groups_blocks(result: BenchmarkResult, to_publish: bool) -> Iterator[Block]
     metrics = result.metrics_for_groups
     for dimension, groups in result.groups.items():
         if dimension == INSTRUCTION and result.all_prompts:
+            continue
+        if len(groups) == 1 and not to_publish:
             continue
         title = excerpt(dimension, name_chars)
         if len(groups) > most_groups:
@@ -459,7 +483,8 @@ def _groups_blocks(result: BenchmarkResult, to_publish: bool) -> Iterator[Block]
             figures = (with_interval(group.metrics[metric], metric) for metric in metrics)
             rows.append(["" if index else title, name, f"{group.rows:,}", *figures])
     if rows:
+        yield Gap()
         yield Table(["group", "", "rows", *metrics], rows, left=2)
     if left_out:
-        json_output = for_the_reader("--json", "`rolleval show RUN --json`")
+        json_output = for_the_reader("--json", f"`{command_for('show', run.run_id, run.store)} --json`")
         yield Line(f"{json_output} also has the results by {', '.join(left_out)}.", "dim")

@@ -173,7 +173,10 @@ def read_file(store: Store, path: str, columns: Sequence[str] | None = None, siz
         # In a ranged read, damage and a lost connection look alike. Reading the file whole tells them apart.
         with suppress(StoreError), store.open(path) as file:
             return decode(file, columns, store.locate(path))
-    return decode(content_of(store, path), columns, store.locate(path))
+    try:
+        return decode(content_of(store, path), columns, store.locate(path))
+    except DamagedFileError as error:
+        raise DamagedFileError(store.locate(path), error.reason, store.uri) from error
 
 
 def content_of(store: Store, path: str) -> bytes:

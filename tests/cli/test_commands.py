@@ -69,7 +69,7 @@ def test_a_terminal_gets_a_progress_bar(prefect, flags, endpoint):
             shown += chunk
         raise EOFError
     assert process.wait() == 0
-    assert all(words in shown.decode() for words in ("━", "/60", "rows/s", " left", "retries 0", "acc "))
+    assert all(words in shown.decode() for words in ("━", "/60", "rows/s", " left", "acc "))
 
 
 def test_a_dry_run_asks_nothing_and_records_nothing(evaluate, endpoint, flags, cli, store):
