@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rolleval.api.running import (
         RunResult,
         import_answers,
+        import_bundle,
         load,
         pick,
         rescore,
@@ -52,6 +53,7 @@ __all__ = [
     "contamination",
     "export",
     "import_answers",
+    "import_bundle",
     "list_runs",
     "load",
     "pick",

@@ -1,9 +1,10 @@
 """`rolleval verify`: read every file of a store, and check that they agree with one another."""
 
+import os
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from statistics import fmean
@@ -18,16 +19,19 @@ from rolleval.errors import DamagedFileError, InputError, MissingFileError
 from rolleval.results import STATUSES, PartResult, Problem, Record, RunResult, Verification
 from rolleval.store import batches, datasets, parquet
 from rolleval.store.answer_files import check_types, key_array
-from rolleval.store.answers import Answer, ContextRecord, EpochRecord
+from rolleval.store.answers import Answer, ContextRecord, EpochRecord, current_epoch
 from rolleval.store.attempts import LossRecord
 from rolleval.store.checks import CheckRecord, Fingerprint, KeyCheck, OutageNote
-from rolleval.store.files import Store
+from rolleval.store.files import IMPORTED, Store, is_remote
 from rolleval.store.leaderboards import Leaderboard, LeaderboardLink
 from rolleval.store.manifest import Manifest, PinnedSubset, ScoringConfig
 from rolleval.store.run_tables import read_retried, retried_path
 from rolleval.store.runs import PRUNED_FILE
+from rolleval.text import counted
 
 T = TypeVar("T")
+
+_IF_COPIED = "If that store was copied over this one, delete this file. A bundle moves a run without harm"
 
 _RECORDS: dict[str, type[Record]] = {
     r"datasets/[^/]+/pins/.+": PinnedSubset,
@@ -54,25 +58,119 @@ def verify_store(store: Store, *, repair: bool) -> Verification:
     paths = store.walk()
     if "format.json" not in paths:
         raise InputError(f"there is no store at {store.uri}. Is --store right?")
-    check = _Check(store, paths, repair)
-    check.rows()
-    check.answers()
-    check.records()
+    own_paths, paths_by_import = _divided(paths)
+    check = _checked(store, own_paths, repair)
+    problems = [*check.problems, *_epochs_from_elsewhere(store, check), *_listings_from_elsewhere(store, check)]
+    for run_id, of_import in paths_by_import.items():
+        if f"runs/{run_id}/manifest.json" in of_import:
+            problems += _checked(store.as_seen_by(run_id), of_import, repair).problems
+        else:
+            problem = "the run has no manifest. Unless its import is under way, import its bundle again"
+            problems.append(Problem(path=f"{IMPORTED}/{run_id}", problem=problem, set_aside=False))
     return Verification(
-        ok=not check.problems,
+        ok=not problems,
         store=store.uri,
         files=sum(not path.startswith("damaged/") for path in paths),
         runs=sum(bool(re.fullmatch(r"runs/[^/]+/manifest\.json", path)) for path in paths),
         answers=check.replied_keys,
         answered_twice=check.replies - check.replied_keys,
         set_aside=len({*(p for p in paths if p.startswith("damaged/")), *store.set_aside_paths}),
-        problems=check.problems,
+        problems=problems,
     )
+
+
+def _divided(paths: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """Return the store's own paths, and those of each imported run as that run sees them."""
+    by_import: dict[str, list[str]] = defaultdict(list)
+    others = []
+    for path in paths:
+        match = re.fullmatch(rf"{IMPORTED}/([^/]+)/(.+)", path)
+        if match:
+            by_import[match[1]].append(match[2])
+        else:
+            others.append(path)
+    own: list[str] = []
+    for path in others:
+        match = re.match(r"runs/([^/]+)/", path)
+        owner = by_import.get(match[1], own) if match else own
+        owner.append(path)
+    return own, {run_id: sorted(of_import) for run_id, of_import in by_import.items()}
+
+
+def _checked(store: Store, paths: Sequence[str], repair: bool) -> "_Check":
+    check = _Check(store, paths, repair)
+    check.rows()
+    check.answers()
+    check.records()
+    return check
+
+
+def _displaced_by_a_copy(store: Store, current: Iterable[str | None], earlier: Iterable[str | None]) -> str | None:
+    """Return the other store from which something has come that takes the place of what was in use here.
+
+    It takes the locations at which the `current` thing, and the `earlier` ones, were made or used. A store that has
+    merely been moved is not taken for a copy, since whatever was done here is the latest in it.
+    """
+    origins = sorted(filter(None, current))
+    is_earlier_from_here = any(_is_location_of(store, location) for location in earlier if location)
+    if origins and is_earlier_from_here and not any(_is_location_of(store, origin) for origin in origins):
+        return origins[0]
+    return None
+
+
+def _is_location_of(store: Store, location: str) -> bool:
+    if is_remote(location) or is_remote(store.uri):
+        return location == store.uri
+    return os.path.realpath(location) == os.path.realpath(store.uri)
+
+
+def _epochs_from_elsewhere(store: Store, check: "_Check") -> Iterator[Problem]:
+    by_model: dict[str, list[Manifest]] = defaultdict(list)
+    for manifest in check.manifests:
+        by_model[manifest.model.folder].append(manifest)
+    for folder, manifests in by_model.items():
+        newest = current_epoch(store, folder)
+        current = [manifest.config.get("store") for manifest in manifests if manifest.epoch == newest]
+        earlier = [manifest.config.get("store") for manifest in manifests if manifest.epoch < newest]
+        origin = _displaced_by_a_copy(store, current, earlier)
+        if origin:
+            problem = (
+                f"a --fresh run in {origin} wrote it, and it sets aside this store's own answers of "
+                f"{manifests[0].model.name}. {_IF_COPIED}"
+            )
+            yield Problem(path=f"answers/{folder}/epoch-{newest}.json", problem=problem, set_aside=False)
+
+
+def _revisions(subsets: Iterable[PinnedSubset]) -> set[str]:
+    return {subset.revision for subset in subsets}
+
+
+def _listings_from_elsewhere(store: Store, check: "_Check") -> Iterator[Problem]:
+    """Go back through each dataset's listings, as long as they have come from another store."""
+    for (name, split), listings in check.listings.items():
+        # Each use is a location with the revisions that were listed or evaluated there. Older listings name none.
+        uses = [(listing.store, _revisions(listing.pinned.values())) for _, listing in listings]
+        for manifest in check.manifests:
+            alike = (one for one in manifest.benchmarks if (one.name, one.split) == (name, split))
+            uses += [(manifest.config.get("store"), _revisions(benchmark.subsets)) for benchmark in alike]
+        for path, listing in reversed(listings[1:]):
+            listed = _revisions(listing.pinned.values())
+            used_at = [location for location, revisions in uses if revisions <= listed]
+            earlier = [location for location, revisions in uses if not revisions <= listed]
+            origin = _displaced_by_a_copy(store, [listing.store] if listing.store else used_at, earlier)
+            if not origin:
+                break
+            rows = counted(sum(subset.rows for subset in listing.pinned.values()), "row")
+            problem = f"it gives new runs of {name} the {rows} of {origin}, in place of this store's own. {_IF_COPIED}"
+            yield Problem(path=path, problem=problem, set_aside=False)
 
 
 class _Check:
     def __init__(self, store: Store, paths: Sequence[str], repair: bool) -> None:
         self.problems: list[Problem] = []
+        self.manifests: list[Manifest] = []
+        self.listings: dict[tuple[str, str], list[tuple[str, datasets.Listing]]] = defaultdict(list)
+        """The listings of each benchmark and split with their paths, oldest first."""
         self.replies = self.replied_keys = 0
         self._store = store
         self._paths = paths
@@ -107,7 +205,11 @@ class _Check:
                 if missing:
                     # The pin counts as damaged: once it is set aside, the next run reads the source again.
                     self._note(path, missing, is_damaged=True)
+            elif isinstance(record, datasets.Listing):
+                _, benchmark, _, name = path.split("/", 3)
+                self.listings[benchmark, name.rsplit("-", 3)[0]].append((path, record))
             elif isinstance(record, Manifest) and path.startswith("runs/"):
+                self.manifests.append(record)
                 lacks = (
                     self._lacking_rows(b.name, subset)
                     for b in record.benchmarks
@@ -115,7 +217,9 @@ class _Check:
                     if subset
                 )
                 lack = next(filter(None, lacks), None)
-                if lack:
+                if lack and record.bundled_scoring:
+                    self._note(path, f"{lack}; `rolleval delete` the run, and import its bundle again")
+                elif lack:
                     self._note(path, f"{lack}; `rolleval fetch` or a run with the same --data brings it back")
                 if record.retry:
                     self._check_retried(path, record.run_id)
@@ -157,7 +261,7 @@ class _Check:
             if epoch:
                 # The file's name alone keeps the answers that --fresh set aside from coming back, so it is rewritten.
                 self._store.put_record(path, EpochRecord(epoch=int(epoch[1]), identity={}))
-        self.problems.append(Problem(path=path, problem=problem, set_aside=is_moved))
+        self.problems.append(Problem(path=self._store.real_path(path), problem=problem, set_aside=is_moved))
 
     def _count_rows(self, path: str) -> int:
         rows = load_rows(self._store, path, WHOLE_FILE)
@@ -193,7 +297,7 @@ class _Check:
         for part, count in enumerate(subset.part_rows):
             path = datasets.rows_path(benchmark, subset.revision, subset.name, part)
             if self._row_counts.get(path) != count:
-                return f"it needs {path}, which is missing or damaged"
+                return f"it needs {self._store.real_path(path)}, which is missing or damaged"
         return None
 
     def _check_scoring(self, metrics_path: str, result: RunResult) -> None:

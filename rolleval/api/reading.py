@@ -30,9 +30,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
-ExportFormat = Literal["jsonl", "csv", "parquet", "mera"]
+ExportFormat = Literal["jsonl", "csv", "parquet", "mera", "bundle"]
 FigureFormat = Literal["svg", "pdf", "png"]
-ComparedMetric = Literal["acc", "exact_match", "judge_score", "right_probability", "bits_per_byte"]
+ComparedMetric = Literal[
+    "acc", "acc_norm", "acc_raw", "exact_match", "judge_score", "right_probability", "bits_per_byte"
+]
 
 _FORMATS_BY_SUFFIX: dict[str, ExportFormat] = {".csv": "csv", ".parquet": "parquet", ".zip": "mera"}
 
@@ -217,6 +219,11 @@ def export(
     if add_to and format != "mera":
         raise InputError("--add-to needs --format mera")
     stored = open_run(store_at(store), run, scoring=scoring)
+    if format == "bundle":
+        from rolleval.exchange.bundles import export_bundle
+
+        export_bundle(stored, os.fspath(output))
+        return
     with sink(os.fspath(output), "--output") as file:
         if format == "mera":
             write_submission(

@@ -143,6 +143,11 @@ def import_answers(config: RunConfig, *files: Location) -> LoadedResult:
     return _under_a_runner(partial(start_import, config, [os.fspath(file) for file in files]))
 
 
+def import_bundle(file: Location, *, store: Location | None = None) -> LoadedResult:
+    """Add the run in a file from `export(format="bundle")` to a store, whose own runs use nothing of it."""
+    return _under_a_runner(partial(start_bundle_import, file, store))
+
+
 def run_task(task_cfg: TaskConfig | Mapping[str, Any]) -> LoadedResult:
     """Do what EvalScope's function of this name does: evaluate a model, and print its scores."""
     options = as_run_options({name: value for name, value in dict(task_cfg).items() if value not in ({}, [])})
@@ -198,6 +203,12 @@ def start_import(
             "--subsets leave rows out."
         )
     return result.model_copy(update=changes)
+
+
+def start_bundle_import(file: Location, store: Location | None, runner: Runner) -> results.RunResult:
+    from rolleval.exchange import bundles
+
+    return bundles.import_bundle(os.fspath(file), store_at(store).uri, runner)
 
 
 def start(config: RunConfig, runner: Runner) -> results.RunResult:

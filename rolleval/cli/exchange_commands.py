@@ -71,20 +71,28 @@ def prompts(
 @with_flags(RunConfig)
 def import_(
     *files: Annotated[
-        str, Parameter(name="FILE", help="A batch's output, or EvalScope's or lm-eval's files or folder.")
+        str, Parameter(name="FILE", help="A bundle, a batch's output, or EvalScope's or lm-eval's files or folder.")
     ],
     given: Given,
     config: ConfigFlag = None,
     json: JsonFlag = False,
 ) -> int:
-    """Store and score replies that were got elsewhere. The model is never asked, and needs no endpoint.
+    """Add a run that came as a bundle, or store and score replies that were got elsewhere. Nothing is asked.
+
+    A bundle takes only --store. Replies need the flags of their run.
 
     Exit status: 0 complete, 1 some rows lack an answer, 2 bad input or no reply that matches.
     """
-    from rolleval.api.running import start_import
+    from rolleval.api.running import start_bundle_import, start_import
+    from rolleval.exchange.bundles import is_bundle
 
     if not files:
         raise InputError("say which files to import, before the flags")
+    has_flags_of_a_run = bool(config or given.keys() - {"store"})
+    if len(files) == 1 and not has_flags_of_a_run:
+        return run_and_print(partial(start_bundle_import, files[0], given.get("store")), json)
+    if any(map(is_bundle, files)):
+        raise InputError("a bundle holds its run's settings, so import it alone, with no flag but --store and --json")
     settings, as_json = _without_dry_run(config, given, "import")
     return run_and_print(partial(start_import, settings, files, on_imported=_print_summary), json or as_json)
 

@@ -150,7 +150,10 @@ def export(
     *,
     format: Annotated[
         reading.ExportFormat | None,
-        Parameter(help="mera is MERA's submission zip. Default: by --output's ending, else jsonl."),
+        Parameter(
+            help="mera is MERA's submission zip, and bundle the whole run, for `import`. "
+            "Default: by --output's ending, else jsonl."
+        ),
     ] = None,
     target: Annotated[str | None, Parameter(name="--output", help="A file. Default: standard output.")] = None,
     add_to: Annotated[
@@ -160,7 +163,7 @@ def export(
     store: StoreFlag = None,
 ) -> None:
     """Write a run's samples: each row with its prompt, reply, answer, status and scores."""
-    if (add_to or format in ("parquet", "mera")) and not target and sys.stdout.isatty():
+    if (add_to or format in ("parquet", "mera", "bundle")) and not target and sys.stdout.isatty():
         raise InputError(f"--format {format or 'mera'} is not text: give --output FILE, or redirect standard output")
     reading.export(run, target or "-", store=store, format=format, scoring=scoring, add_to=add_to)
 

@@ -13,7 +13,7 @@ from rolleval.store.answer_files import AnswerFiles
 from rolleval.store.answers import EpochRecord
 from rolleval.store.attempts import loss_records
 from rolleval.store.batches import BatchLedger
-from rolleval.store.files import Store
+from rolleval.store.files import IMPORTED, Store
 from rolleval.store.manifest import Manifest, ScoringConfig
 from rolleval.text import counted
 
@@ -51,7 +51,7 @@ def check_idle(store: Store, run_ids: Sequence[str]) -> None:
 
 
 def delete_runs(store: Store, run_ids: Collection[str]) -> int:
-    """Delete runs, and return the bytes that were freed. Their answers stay, for later runs to reuse."""
+    """Delete runs, and return the bytes that were freed. Their answers stay for later runs, unless imported."""
     freed = 0
     for path, size in store.sizes("claims").items():
         with suppress(DamagedFileError):
@@ -68,7 +68,11 @@ def delete_runs(store: Store, run_ids: Collection[str]) -> int:
             [f"runs/{run_id}/{name}" for name in ("manifest.json", "retried.parquet", ".write-check")]
         )
         store.delete_empty_folders(f"runs/{run_id}")
-        freed += sum(sizes.values())
+        # These go last, since their folder is what keeps an imported run from passing for one of the store's own.
+        imported = store.sizes(f"{IMPORTED}/{run_id}")
+        store.delete_with_folders(list(imported))
+        store.delete_empty_folders(f"{IMPORTED}/{run_id}")
+        freed += sum(sizes.values()) + sum(imported.values())
     return freed
 
 
@@ -78,7 +82,8 @@ def discard_if_unanswered(run: Run) -> None:
     prompts = Prompts(run, on_damage="raise")
     partitions = list(prompts.by_partition(shards_of(run.manifest)))
     if (
-        runs.read_result(store, run.manifest).scoring_id
+        run.manifest.bundled_scoring
+        or runs.read_result(store, run.manifest).scoring_id
         or any(record.requests for record in loss_records(store, run.id))
         or any(heartbeat.done for heartbeat in attempts.read_heartbeats(store, run.id) if heartbeat.part)
         or any(order.run_id == run.id for order in BatchLedger(store, partitions[0]).open_orders().values())
@@ -129,7 +134,7 @@ def answers_to_delete(store: Store, references: Sequence[str]) -> list[NamedAnsw
                 f"{counted(len(matches), 'model')} are called {reference}. Give one of: {' '.join(matches)}"
             )
         folders += matches
-    users = {run_id: set(_folders_used_by(store, run_id)) for run_id in runs.run_ids(store)}
+    users = {run_id: set(_folders_used_by(store, run_id)) for run_id in runs.own_run_ids(store)}
     found = [
         NamedAnswers(
             folder,

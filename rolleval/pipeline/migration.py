@@ -58,6 +58,8 @@ def migrate_model(store: Store, model: ModelRecord, server: ServerOptions, draft
 
 def migrated_run(run: Run) -> Run:
     """Return a stored run with the present identities of its models. One with an open batch keeps its former one."""
+    if run.manifest.bundled_scoring:
+        return run
     records = [run.manifest.model]
     records += [config.judge.model for config in (run.manifest.marking, run.scoring_config) if config.judge]
     has_moved = legacy.hide_url_of_stated_model(run.store, run.manifest, known_api_keys(run.config))
@@ -98,7 +100,7 @@ def _move(store: Store, former: ModelRecord, present: ModelRecord, draft: Run | 
 
 def _every_scoring(store: Store) -> Iterator[Run]:
     """Yield each of the store's runs, newest first, and again with each other judge or targets that it has had."""
-    for run_id in runs.run_ids(store):
+    for run_id in runs.own_run_ids(store):
         with suppress(DamagedFileError):
             manifest = runs.read_manifest(store, run_id)
             if not manifest:

@@ -207,6 +207,11 @@ def join_run(store: Store, manifest: Manifest, config: RunConfig) -> Run:
 
 def check_resumable(run: Run) -> None:
     """Refuse to go on with a run if this attempt's options or this installation would change its answers."""
+    if run.manifest.bundled_scoring:
+        raise InputError(
+            f"run {run.id} came in a bundle, so its model is never asked here. Start a run of your own, or do this in "
+            "the store that it came from"
+        )
     check_definitions(run.manifest)
     config = run.config
     record = run.manifest.model

@@ -40,6 +40,7 @@ _KINDS = {
     r"runs/.+\.html|leaderboards/.+|listed/.+": "reports",
     r"runs/.+|claims/.+": "manifests and metrics",
     r"datasets/.+": "pinned rows",
+    r"imported/.+": "rows and answers of imported runs",
     r"snapshots/.+": "snapshots",
     r"damaged/.+": "damaged files",
 }
@@ -90,7 +91,7 @@ class _Pruner:
     def prune_samples(self) -> None:
         store = self._store
         opened: list[Run] = []
-        for run_id in runs.run_ids(store):
+        for run_id in runs.own_run_ids(store):
             # A damaged run is for `verify`, or for `delete`.
             with suppress(StoreError):
                 manifest = runs.read_manifest(store, run_id)

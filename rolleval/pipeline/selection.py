@@ -45,11 +45,11 @@ def after_trial(run: Run, trial: Selection, results: Mapping[str, BenchmarkResul
 def first_stage(run: Run) -> dict[str, int]:
     """Return the first sample's size by benchmark, or nothing for a run that takes all its rows at once.
 
-    A complete run keeps its sample, and so does its retry. Job parts cannot wait for one another between stages. So
-    they ask the largest sample, and all of that is scored.
+    A complete run keeps its sample, and so do its retry and its bundle. Job parts cannot wait for one another between
+    stages. So they ask the largest sample, and all of that is scored.
     """
     sampling = run.manifest.sampling
-    if not sampling or run.manifest.retry:
+    if not sampling or run.manifest.retry or run.manifest.bundled_scoring:
         return {}
     if run.result.complete:
         return {name: result.rows for name, result in run.result.benchmarks.items()}
@@ -63,7 +63,7 @@ def first_stage(run: Run) -> dict[str, int]:
 def next_stage(run: Run, results: Mapping[str, BenchmarkResult]) -> dict[str, int]:
     """Return the next sample's size by benchmark, or nothing if this one is large enough or lacks answers."""
     manifest = run.manifest
-    if not manifest.sampling or manifest.sampling.is_of_a_pick or manifest.retry:
+    if not manifest.sampling or manifest.sampling.is_of_a_pick or manifest.retry or manifest.bundled_scoring:
         return {}
     if lack_answers(results, accepts_failed=run.accepts_failed):
         return {}

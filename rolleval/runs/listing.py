@@ -8,7 +8,7 @@ from rolleval.errors import RollevalError
 from rolleval.results import RunResult, RunState, RunSummary
 from rolleval.store import runs
 from rolleval.store.attempts import current_result
-from rolleval.store.files import Store
+from rolleval.store.files import IMPORTED, Store
 from rolleval.store.manifest import Manifest
 
 
@@ -91,6 +91,8 @@ def listed_run(store: Store, run_id: str) -> ListedRun | None:
     try:
         manifest = runs.read_manifest(store, run_id)
         if not manifest:
+            if store.sizes(f"{IMPORTED}/{run_id}"):
+                return ListedRun(run_id, problem="its import has not finished. Unless that is under way, repeat it")
             has_files = store.sizes(f"runs/{run_id}")
             return ListedRun(run_id, problem="its manifest.json is missing") if has_files else None
         result = current_result(store, manifest)

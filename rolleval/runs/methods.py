@@ -59,7 +59,7 @@ def _refuse_unaskable(model: Model) -> None:
 
 
 def _earlier_settings(draft: Run) -> Iterator[Settings]:
-    for manifest in runs.readable_manifests(draft.store, runs.run_ids(draft.store)):
+    for manifest in runs.readable_manifests(draft.store, runs.own_run_ids(draft.store)):
         if manifest.model.identity == draft.manifest.model.identity:
             yield manifest.settings
 

@@ -182,6 +182,7 @@ def open_run(store: Store, which: str | Manifest, options: Mapping[str, Any] = {
     It comes with its newest scoring whose id starts with `scoring`.
     """
     manifest = runs.find_run(store, which) if isinstance(which, str) else which
+    store = store.as_seen_by(manifest.run_id if manifest.bundled_scoring else None)
     is_current = isinstance(which, str) and not scoring
     result = current_result(store, manifest) if is_current else runs.read_result(store, manifest, scoring)
     return Run(store, manifest, runs.read_scoring_config(store, result) or manifest.marking, result, options)

@@ -22,7 +22,7 @@ from rolleval.text import filled, placeholders
 PLACEHOLDERS = ("instruction", "reference_answer", "answer")
 TRIES = 3
 
-_FAMILY_PREFIX = "verdicts_"
+VERDICTS_PREFIX = "verdicts_"
 
 _PROMPT = """You mark answers to multiple choice questions, which may be in any language.
 
@@ -100,7 +100,7 @@ class JudgePrompts(Prompts):
         self._verdicts = verdicts or StoredAnswers(run.store, run.id, on_damage)
 
     def partition(self, shard: Shard) -> Partition:
-        return CacheKeys(self.model).partition(_FAMILY_PREFIX + shard.family, shard.subset)
+        return CacheKeys(self.model).partition(VERDICTS_PREFIX + shard.family, shard.subset)
 
     def charges(self, index: AnswerIndex) -> Iterable[Charge]:
         return index.charges(since=self.run.scoring_config.judge_since)

@@ -310,7 +310,7 @@ class AnswerIndex:
             if path == max(rows):
                 self._last_read = (path, table)
             with adding:
-                answers.add(_answers_in(table, rows[path]))
+                answers.add(answers_in(table, rows[path]))
 
         # Every file is read before the error is raised, so that one more try mends all the damage.
         list(self.files.each(add_from, rows))
@@ -360,7 +360,7 @@ class AnswerIndex:
         return entries
 
 
-def _answers_in(table: pa.Table, rows: NDArray[np.int32]) -> Iterator[Answer]:
+def answers_in(table: pa.Table, rows: NDArray[np.int32]) -> Iterator[Answer]:
     start = 0
     for piece in slices(table):
         wanted = piece.take(rows[(rows >= start) & (rows < start + len(piece))] - start)

@@ -18,6 +18,8 @@ class Listing(Record):
     listed_at: datetime
     offered: list[str]
     pinned: dict[str, PinnedSubset]
+    store: str | None = None
+    """Where it was written, by which `verify` sees that one store has been copied over another."""
 
 
 class Unused(Record):
@@ -67,4 +69,5 @@ def read_listing(store: Store, benchmark: str, split: str) -> Listing | None:
 
 
 def save_listing(store: Store, benchmark: str, split: str, listing: Listing) -> None:
-    store.put_record(f"datasets/{benchmark}/listings/{split}-{unique_name()}.json", listing)
+    path = f"datasets/{benchmark}/listings/{split}-{unique_name()}.json"
+    store.put_record(path, listing.model_copy(update={"store": store.uri}))

@@ -1,5 +1,6 @@
 """Read and write whole files under one root, which is a folder or an S3 prefix."""
 
+import copy
 import gc
 import json
 import logging
@@ -36,6 +37,10 @@ _FIRST_CONTACT_SECONDS = 2
 _NOTICE_SECONDS = 3
 _LONGEST_WAIT_SECONDS = 2.0
 
+IMPORTED = "imported"
+"""This folder has the rows and the answers of each run that came in a bundle."""
+_APART_FOR_AN_IMPORT = ("datasets", "answers", "batches", "audits", "damaged")
+
 _NAME_FORMAT = "%Y%m%d-%H%M%S"
 
 _UPLOAD_BYTES = 8 << 20
@@ -48,8 +53,9 @@ RecordT = TypeVar("RecordT", bound=Record)
 class Store:
     """The files under one root. Paths are relative to that root, and a file appears whole or not at all."""
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, imported_run: str | None = None) -> None:
         self.uri = absolute_location(location)
+        self._imported_run = imported_run
         self.set_aside_paths: list[str] = []
         """The damaged files that this process has moved to `damaged/`."""
         self._is_remote = is_remote(self.uri)
@@ -57,12 +63,29 @@ class Store:
         self._retry = StoreRetry(self.uri)
         self._garbage_bytes = 0
 
-    def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
+    def __reduce__(self) -> tuple[type["Store"], tuple[str, str | None]]:
         """Pickle only the location, so that another process makes connections of its own."""
-        return Store, (self.uri,)
+        return Store, (self.uri, self._imported_run)
+
+    def as_seen_by(self, imported_run: str | None) -> "Store":
+        """Return the store with an imported run's rows and answers in the place of its own, or with its own again.
+
+        So all code can work on an imported run, and none can mix its answers with those of another.
+        """
+        if imported_run == self._imported_run:
+            return self
+        view = copy.copy(self)
+        view._imported_run = imported_run
+        return view
+
+    def real_path(self, path: str) -> str:
+        """Return where a file lies under the root."""
+        if self._imported_run and path.partition("/")[0] in _APART_FOR_AN_IMPORT:
+            return f"{IMPORTED}/{self._imported_run}/{path}"
+        return path
 
     def locate(self, path: str) -> str:
-        return f"{self.uri}/{path}"
+        return f"{self.uri}/{self.real_path(path)}"
 
     def check_bucket(self) -> None:
         """Warn once of what a bucket lacks. Call this before any work is paid for."""
@@ -149,7 +172,7 @@ class Store:
 
         def remove() -> None:
             if self._is_remote:
-                s3.delete(self._fs, self.uri, paths)
+                s3.delete(self._fs, self.uri, [self.real_path(path) for path in paths])
             else:
                 for path in paths:
                     Path(self.locate(path)).unlink(missing_ok=True)
@@ -163,7 +186,7 @@ class Store:
         if self._is_remote:
             return
         # The folders at the top stay, since any process may be about to write into them.
-        folders = {folder for path in paths for folder in Path(path).parents[:-2]}
+        folders = {folder for path in paths for folder in Path(self.real_path(path)).parents[:-2]}
         for folder in sorted(folders, reverse=True):
             with suppress(OSError):
                 Path(self.uri, folder).rmdir()
@@ -171,7 +194,7 @@ class Store:
     def delete_empty_folders(self, top: str) -> None:
         if self._is_remote:
             return
-        for folder, _, _ in os.walk(Path(self.uri, top), topdown=False):
+        for folder, _, _ in os.walk(self.locate(top), topdown=False):
             with suppress(OSError):
                 Path(folder).rmdir()
 

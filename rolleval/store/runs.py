@@ -10,7 +10,7 @@ from rolleval.advice import how_to_finish
 from rolleval.config import is_run_name
 from rolleval.errors import DamagedFileError, InputError, NoSuchRunError
 from rolleval.results import ModelCheck, RunResult, Usage, retry_name
-from rolleval.store.files import Store, name_after
+from rolleval.store.files import IMPORTED, Store, name_after
 from rolleval.store.manifest import Manifest, ScoringConfig
 
 T = TypeVar("T")
@@ -31,8 +31,23 @@ def read_manifest(store: Store, run_id: str) -> Manifest | None:
 
 
 def run_ids(store: Store) -> list[str]:
-    """Return the ids of the store's runs, newest first."""
-    return [name for name in reversed(store.list("runs")) if name[0].isdigit()]
+    """Return the ids of the store's runs, newest first. An import that a kill has cut short is among them."""
+    return sorted({*_ids_in(store, "runs"), *imported_run_ids(store)}, reverse=True)
+
+
+def imported_run_ids(store: Store) -> list[str]:
+    """Return the ids of the runs that came in bundles, newest first."""
+    return _ids_in(store, IMPORTED)
+
+
+def own_run_ids(store: Store) -> list[str]:
+    """Return the ids of the runs that were made in this store, newest first."""
+    imported = set(imported_run_ids(store))
+    return [run_id for run_id in _ids_in(store, "runs") if run_id not in imported]
+
+
+def _ids_in(store: Store, folder: str) -> list[str]:
+    return [name for name in reversed(store.list(folder)) if name[0].isdigit()]
 
 
 def name_of_run(manifest: Manifest) -> str | None:
@@ -52,13 +67,23 @@ def find_runs(store: Store, reference: str) -> Iterator[Manifest]:
 
     It is `latest`, an id or its start, a title that ends in an id, a run's name, or else a model's name.
     A model's name never stands for a retry, or making one would move a gate's baseline.
+    For the same reason, an imported run is found only where none of the store's own is.
     """
     if not reference.strip():
         raise InputError("a run's id or name is empty. `rolleval runs` lists them")
-    known = run_ids(store)
+    own = own_run_ids(store)
+    try:
+        yield from _find_among(store, own, reference.strip())
+    except NoSuchRunError:
+        imported = imported_run_ids(store)
+        if not imported:
+            raise
+        yield from _find_among(store, imported, reference.strip())
+
+
+def _find_among(store: Store, known: list[str], reference: str) -> Iterator[Manifest]:
     if not known:
         raise NoSuchRunError(f"the store at {store.uri} has no runs. Is --store right?")
-    reference = reference.strip()
     last = reference.rpartition(" ")[2]
     reference = last if last in known else reference
     matches = known if reference == "latest" else [name for name in known if name.startswith(reference)]
@@ -223,6 +248,7 @@ def why_no_samples(store: Store, result: RunResult) -> str:
 
 
 def unscored_result(store: Store, manifest: Manifest) -> RunResult:
+    verb = "rescore" if manifest.bundled_scoring else "resume"
     return RunResult(
         run_id=manifest.run_id,
         model=manifest.model.name,
@@ -239,7 +265,7 @@ def unscored_result(store: Store, manifest: Manifest) -> RunResult:
         retry=manifest.retry,
         complete=False,
         benchmarks={},
-        resume_command=manifest.resuming_pick or command_for("resume", manifest.run_id, store.uri),
+        resume_command=manifest.resuming_pick or command_for(verb, manifest.run_id, store.uri),
         store=store.uri,
     )
 

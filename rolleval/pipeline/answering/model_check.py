@@ -36,7 +36,7 @@ class ModelChangedError(StoppedError):
 
 def is_checked(model: Model) -> bool:
     """A local model is known by its weights, and whoever states a `--model-id` has vouched for it."""
-    return bool(model.record.identity["kind"] == "api")
+    return bool(model.record.identity["kind"] == "api" and model.api_url)
 
 
 def note_replies_after_outage(run: Run, model: Model, control: Control) -> None:

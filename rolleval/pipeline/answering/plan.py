@@ -131,7 +131,7 @@ class _Rechecks:
 
 def _rechecks_for(prompts: Prompts) -> _Rechecks:
     if not prompts.model.is_local:
-        return _Rechecks(of_lowered_limits=True)
+        return _Rechecks(of_lowered_limits=not prompts.run.manifest.bundled_scoring)
     # A retry keeps the answers that it was not told to ask again.
     if prompts.run.manifest.retry:
         return _Rechecks()

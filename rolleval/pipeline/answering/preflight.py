@@ -26,6 +26,9 @@ _LOOPBACK = re.compile(r"(.+\.)?localhost(\.localdomain)?|127(\.\d+){1,3}|0\.0\.
 
 def check_before_asking(store: Store, model: Model) -> None:
     """Prove that answers can be stored, and warn of those that are about to be paid for a second time."""
+    if not (model.api_url or model.is_local):
+        remedy = " To ask one of your own, rescore with --judge-model." if model.role == "judge" else ""
+        raise InputError(f"some answers of {model.record.name} are missing, and it has no endpoint here.{remedy}")
     path = f"answers/{model.record.folder}/.write-check"
     store.put(path, b"")
     with suppress(StoreError):
