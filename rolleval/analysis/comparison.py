@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from rolleval.analysis.arxivroll_scores import PublicScores, Robustness, robustness_of
+from rolleval.analysis.excerpts import without_quotations
 from rolleval.analysis.pairing import (
     Difference,
     OverallDifference,
@@ -16,6 +18,7 @@ from rolleval.analysis.pairing import (
     pairs_of,
     scores_of,
 )
+from rolleval.analysis.protocol_changes import ProtocolChange, protocol_change
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.sources import matching, no_such_subset
 from rolleval.errors import InputError, NotComparableError
@@ -44,12 +47,17 @@ class BenchmarkDifference(OverallDifference):
     groups: dict[str, dict[str, Difference]]
     flipped: list[Flip]
     """The first few rows that were lost, then the first few that were gained."""
+    protocol_change: ProtocolChange | None = None
+    """This is set if the run's protocol is not the baseline's."""
 
 
 class ComparedRun(Record):
     run_id: str
     model: str
     name: str | None = None
+    protocol: ProtocolName
+    rows: dict[str, int]
+    """The run's own scored rows among those that are compared, by benchmark."""
     retry: Retry | None = None
     shares_answers: bool = False
     """On every benchmark, the run rests on the baseline's own stored answers, in whole or in part."""
@@ -62,14 +70,24 @@ class ComparedRun(Record):
     robustness: dict[str, Robustness]
 
 
+class Gate(Record):
+    """What `--fail-if-worse` has found."""
+
+    delta: float
+    passed: bool
+    failures: list[str]
+
+
 class Comparison(Record):
     metric: str
     protocol: ProtocolName
+    """This is the baseline's."""
     method: Method = "generate"
     subsets: list[str] = []
     """The globs of the subsets that were compared, if not all were."""
     has_public_scores: bool = False
     runs: list[ComparedRun]
+    gate: Gate | None = None
     warnings: list[str]
 
 
@@ -80,25 +98,41 @@ def compare(
     public: PublicScores | None,
     on_flip: Callable[[Flip], None],
     subsets: Sequence[str] = (),
+    *,
+    no_samples: bool = False,
 ) -> Comparison:
-    baseline, *candidates = compared = [finished_run(store, reference, metric) for reference in references]
+    compared = [finished_run(store, reference, metric) for reference in references]
+    if no_samples:
+        compared = [without_quotations(run) for run in compared]
+    baseline, *candidates = compared
     left_out = _subsets_left_out(baseline, subsets)
     for candidate in candidates:
-        check_comparable(baseline, candidate, metric, left_out=left_out)
+        check_comparable(baseline, candidate, metric, left_out=left_out, any_protocol=True)
     flips: dict[tuple[int, str, bool], list[Flip]] = defaultdict(list)
     base_scores = scores_of(baseline, metric, left_out) if candidates else {}
     base_rows = {name: len(scores.score) for name, scores in base_scores.items()}
     paired: dict[tuple[int, str], Pairs] = {}
+    changes: dict[tuple[int, str], ProtocolChange] = {}
+    rows_of_runs = [base_rows]
     sharing_answers = set()
     for number, candidate in enumerate(candidates, 1):
-        by_benchmark = pairs_of(base_scores, scores_of(candidate, metric, left_out))
+        own_scores = scores_of(candidate, metric, left_out)
+        rows_of_runs.append({name: len(scores.score) for name, scores in own_scores.items()})
+        by_benchmark = pairs_of(base_scores, own_scores)
         if not by_benchmark:
             raise NotComparableError(baseline.id, candidate.id, f"there is no row on which both have {metric}")
-        if all(pairs.share_answers for pairs in by_benchmark.values()):
+        if candidate.result.protocol != baseline.result.protocol:
+            for name, pairs in by_benchmark.items():
+                change = protocol_change(name, baseline, candidate, pairs)
+                changes[number, name] = change
+                by_benchmark[name] = replace(pairs, has_other_rules=bool(change.other_prompts or change.other_reading))
+        if all(pairs.share_answers and not pairs.has_other_rules for pairs in by_benchmark.values()):
             sharing_answers.add(number)
         for name, pairs in by_benchmark.items():
             check_targets(name, pairs, baseline, candidate)
             paired[number, name] = pairs
+            if no_samples:
+                continue
             for flip in _flips(candidate.result.run_id, name, pairs):
                 on_flip(flip)
                 shown = flips[number, name, better_sign(metric) * (flip.candidate - flip.baseline) > 0]
@@ -110,9 +144,11 @@ def compare(
             run_id=run.result.run_id,
             model=run.result.model,
             name=run.result.name,
+            protocol=run.result.protocol,
+            rows=rows_of_runs[number],
             retry=run.result.retry,
             shares_answers=number in sharing_answers,
-            differences=_by_benchmark(number, differences, flips),
+            differences=_by_benchmark(number, differences, flips, changes),
             unshared={
                 name: rows - shared[number, name]
                 for name, rows in base_rows.items()
@@ -165,7 +201,29 @@ def _subsets_left_out(baseline: Run, patterns: Sequence[str]) -> set[str]:
     return offered.difference(matching(offered, patterns))
 
 
-def losses_beyond(comparison: Comparison, delta: float) -> Iterator[str]:
+def with_gate(comparison: Comparison, delta: float, min_shared: float) -> Comparison:
+    """Add the verdict of `--fail-if-worse`. `min_shared` is a number of rows or, below 1, a share of them."""
+    _check_gate(comparison)
+    failures = [*_too_few_rows(comparison, min_shared), *_losses_beyond(comparison, delta)]
+    return comparison.model_copy(update={"gate": Gate(delta=delta, passed=not failures, failures=failures)})
+
+
+def _too_few_rows(comparison: Comparison, min_shared: float) -> Iterator[str]:
+    baseline, *candidates = comparison.runs
+    for run in candidates:
+        for name, overall in run.differences.items():
+            # The larger run counts, since a baseline of a few rows checks as little as a candidate of a few.
+            most = max(baseline.rows[name], run.rows[name])
+            is_share = min_shared < 1
+            if (overall.rows / most if is_share else overall.rows) < min_shared:
+                needed = f"{min_shared:.0%} of them" if is_share else f"{min_shared:,.0f}"
+                yield (
+                    f"Run {run.run_id} and the baseline share only {overall.rows:,} of {counted(most, 'row')} of "
+                    f"{name}, and the gate needs {needed}. Run both on the same rows, or lower --min-shared."
+                )
+
+
+def _losses_beyond(comparison: Comparison, delta: float) -> Iterator[str]:
     """Describe each loss of more than `delta`, on which a gate fails.
 
     A gain on old releases must not hide a loss on the newest. But that has fewer rows and so more noise, and counts
@@ -187,7 +245,7 @@ def losses_beyond(comparison: Comparison, delta: float) -> Iterator[str]:
                     yield f"Run {run.run_id} is worse on {rows} by {abs(change.value):.4f}, more than {delta:g}."
 
 
-def check_gate(comparison: Comparison) -> None:
+def _check_gate(comparison: Comparison) -> None:
     """Refuse a comparison that `--fail-if-worse` would pass whatever the model had lost."""
     baseline, *candidates = comparison.runs
     for run in candidates:
@@ -224,7 +282,10 @@ def _flips(run_id: str, benchmark: str, pairs: Pairs) -> Iterator[Flip]:
 
 
 def _by_benchmark(
-    run: int, differences: dict[Scope, Difference], flips: dict[tuple[int, str, bool], list[Flip]]
+    run: int,
+    differences: dict[Scope, Difference],
+    flips: dict[tuple[int, str, bool], list[Flip]],
+    changes: dict[tuple[int, str], ProtocolChange],
 ) -> dict[str, BenchmarkDifference]:
     groups: dict[str, dict[str, dict[str, Difference]]] = defaultdict(lambda: defaultdict(dict))
     for scope in sorted(differences, key=lambda scope: scope.value):
@@ -235,6 +296,7 @@ def _by_benchmark(
             **dict(overall),
             groups=dict(sorted(groups[scope.benchmark].items())),
             flipped=flips[run, scope.benchmark, False] + flips[run, scope.benchmark, True],
+            protocol_change=changes.get((run, scope.benchmark)),
         )
         for scope, overall in differences.items()
         if scope.run == run and scope.dimension is None

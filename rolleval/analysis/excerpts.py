@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
@@ -12,12 +13,15 @@ import pyarrow.compute as pc
 
 from rolleval.analysis.pairing import Numbers
 from rolleval.analysis.standings import FINE_DIMENSIONS, Standings
+from rolleval.datasets.catalog import is_built_in
 from rolleval.datasets.pinning import FILE_ROWS
 from rolleval.errors import DamagedFileError, MissingFileError
+from rolleval.results import SUBJECT
 from rolleval.runs.run import Run
 from rolleval.scoring.metrics import MISSING_GROUP, side_of_cutoff
 from rolleval.store.parquet import slices
 from rolleval.store.run_tables import read_samples, sample_files, slots_of
+from rolleval.text import counted
 
 MOST_ROWS = 1000
 
@@ -54,6 +58,31 @@ def groups_of(run: Run, benchmark: str, stored: str) -> dict[str, str]:
     if cutoff and "cutoff" in dimensions and "cutoff" not in groups:
         groups["cutoff"] = side_of_cutoff(groups, cutoff)
     return {name: groups.get(name, MISSING_GROUP) for name in dimensions if name not in FINE_DIMENSIONS}
+
+
+def without_quotations(run: Run) -> Run:
+    """Take out of a run's result whatever may quote a row, a key or a reply, for `--no-samples`.
+
+    Warnings and the reason of a stop quote replies and an endpoint's errors. Any column of an own set may have become
+    a group, a passage or the answer's text too. The counts by letter tell how the keys are spread.
+    """
+    result = run.result
+    benchmarks = {}
+    for name, figures in result.benchmarks.items():
+        groups = {key: own for key, own in figures.groups.items() if is_built_in(name) or key.casefold() == SUBJECT}
+        benchmarks[name] = figures.model_copy(update={"groups": groups, "letters": {}, "position_bias": None})
+    warnings = []
+    if result.warnings:
+        number = counted(len(result.warnings), "warning")
+        warnings.append(f"The run has {number}. Warnings may quote rows, so --no-samples leaves them out.")
+    changes = {
+        "benchmarks": benchmarks,
+        "warnings": warnings,
+        "stopped": None,
+        "stop_reason": result.stop_reason and result.stop_reason.model_copy(update={"text": ""}),
+        "processes": [],
+    }
+    return replace(run, result=result.model_copy(update=changes))
 
 
 class Excerpts:

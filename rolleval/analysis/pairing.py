@@ -20,7 +20,16 @@ from rolleval.advice import how_to_finish
 from rolleval.datasets.benchmark import PAPER
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import InputError, NotComparableError
-from rolleval.results import CONTINUOUS_METRICS, INSTRUCTION, Record, better_sign, bounded_interval, is_continuous
+from rolleval.results import (
+    CONTINUOUS_METRICS,
+    INSTRUCTION,
+    TEXT_METRICS,
+    ProtocolName,
+    Record,
+    better_sign,
+    bounded_interval,
+    is_continuous,
+)
 from rolleval.runs.run import Run, open_run
 from rolleval.scoring.statistics import SIGNIFICANT, Cluster, continuous_difference, difference, holm, mcnemar
 from rolleval.store.files import Store
@@ -150,6 +159,8 @@ class Pairs:
     shared: SharedRows
     share_answers: bool
     """The runs rest on the same stored answers, in whole or in part."""
+    has_other_rules: bool = False
+    """The runs' protocols have sent some rows other prompts, or read their replies in another way."""
 
     @property
     def before(self) -> Numbers:
@@ -162,7 +173,8 @@ class Pairs:
     @property
     def is_self_comparison(self) -> bool:
         """Whether the runs differ only by second chances. Those can hardly lose a row, so a test would be fooled."""
-        return self.share_answers and self.baseline.manifest.prompting == self.candidate.manifest.prompting
+        is_asked_alike = self.baseline.manifest.prompting == self.candidate.manifest.prompting
+        return self.share_answers and is_asked_alike and not self.has_other_rules
 
     @property
     def gains(self) -> NDArray[np.float64]:
@@ -205,21 +217,26 @@ class Pairs:
 
 
 def check_comparable(
-    baseline: Run, candidate: Run, metric: str, only: str | None = None, left_out: Container[str] = ()
+    baseline: Run,
+    candidate: Run,
+    metric: str,
+    only: str | None = None,
+    left_out: Container[str] = (),
+    *,
+    any_protocol: bool = False,
 ) -> None:
     """Raise if the runs differ in method, protocol, judge or rows.
 
-    The rows are checked on the benchmark `only`, or else on all, but for the subsets that are `left_out`.
+    The rows are checked on the benchmark `only`, or else on all, but for the subsets that are `left_out`. With
+    `any_protocol`, the caller goes by the prompts themselves instead.
     """
     first = baseline.result
     second = candidate.result
     both = (first.run_id, second.run_id)
     if first.method != second.method:
         raise NotComparableError(*both, f"their methods are {first.method} and {second.method}")
-    if first.protocol != second.protocol:
-        titles = [first.protocol.title, second.protocol.title]
-        reason = f"different definitions of {titles[0]}" if len(set(titles)) == 1 else " and ".join(titles)
-        raise NotComparableError(*both, f"their protocols are {reason}")
+    if first.protocol != second.protocol and not any_protocol:
+        raise NotComparableError(*both, different_protocols(first.protocol, second.protocol))
     judges = {judge and (judge.model, judge.prompt_digest, judge.scale) for judge in (first.judge, second.judge)}
     if metric == "judge_score" and len(judges - {None}) > 1:
         raise NotComparableError(*both, "their judges, prompts or scales differ, and with them their judge_score")
@@ -235,6 +252,12 @@ def check_comparable(
                     f"they have different revisions of {benchmark.name} {subset.name}, "
                     f"{base_revision} of the split {base_split} and {subset.revision} of the split {benchmark.split}",
                 )
+
+
+def different_protocols(first: ProtocolName, second: ProtocolName) -> str:
+    if first.title == second.title:
+        return f"their protocols are different definitions of {first.title}"
+    return f"their protocols are {first.title} and {second.title}"
 
 
 def check_targets(name: str, pairs: Pairs, baseline: Run, candidate: Run) -> None:
@@ -344,8 +367,12 @@ def finished_run(store: Store, reference: str, metric: str) -> Run:
     if not run.result.complete:
         raise InputError(f"run {run.id} is incomplete, so it has no score. {how_to_finish(run.result)}")
     methods = [name for name in CONTINUOUS_METRICS if metric in CONTINUOUS_METRICS[name]]
-    if (methods) and run.result.method not in methods:
+    if metric in TEXT_METRICS:
+        methods = ["text"]
+    if methods and run.result.method not in methods:
         raise InputError(f"{metric} needs --method {' or '.join(methods)}, and run {run.id} used {run.result.method}")
+    if metric in TEXT_METRICS and not any(metric in figures.metrics for figures in run.result.benchmarks.values()):
+        raise InputError(f"run {run.id} was scored without {metric}. Try: {command_for('rescore', run.id, store.uri)}")
     return run
 
 

@@ -30,12 +30,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
-ExportFormat = Literal["jsonl", "csv", "parquet", "mera", "bundle"]
+ExportFormat = Literal["jsonl", "csv", "parquet", "mera", "bundle", "eee"]
 FigureFormat = Literal["svg", "pdf", "png"]
 ComparedMetric = Literal[
     "acc", "acc_norm", "acc_raw", "exact_match", "judge_score", "right_probability", "bits_per_byte"
 ]
 
+_MIN_SHARED = 0.9
 _FORMATS_BY_SUFFIX: dict[str, ExportFormat] = {".csv": "csv", ".parquet": "parquet", ".zip": "mera"}
 
 
@@ -79,28 +80,48 @@ def compare(
     subsets: Sequence[str] = (),
     public: Location | None = None,
     flipped: Location | None = None,
+    no_samples: bool = False,
+    fail_if_worse: float | None = None,
+    min_shared: float | None = None,
     encoding: str | None = None,
 ) -> "Comparison":
     """Compare each run with the first, on the rows that they share.
 
     `subsets` has globs such as `2026a_*`, and `public` is a table of public scores, for RS-I. Every row that has
-    flipped is written to the CSV file `flipped`.
+    flipped is written to the CSV file `flipped`. With `fail_if_worse`, the result's `gate` has the verdict.
     """
     from rolleval.analysis import comparison
     from rolleval.analysis.arxivroll_scores import read_public_scores
     from rolleval.report.tables import csv_writer
 
-    if len(runs) < (2 if flipped or subsets else 1):
+    if len(runs) < (2 if flipped or subsets or fail_if_worse is not None else 1):
         raise InputError("give the baseline's run and then the others, as in: rolleval compare RUN latest")
+    if flipped and no_samples:
+        raise InputError("--flipped writes rows' keys, which --no-samples keeps back. Give one of the two")
+    if fail_if_worse is not None and not 0 <= fail_if_worse < 1:
+        raise InputError("--fail-if-worse takes a share from 0 to below 1, such as 0.01 for one point")
+    if min_shared is not None and fail_if_worse is None:
+        raise InputError("--min-shared needs --fail-if-worse")
+    if min_shared is not None and not min_shared >= 0:
+        raise InputError("--min-shared takes a number of rows, or a share of them such as 0.9")
     _check_choice("the metric", metric, ComparedMetric)
     options = validated(SourceOptions, {"encoding": encoding, "subsets": list(_as_tuple(subsets))})
     scores = read_public_scores(os.fspath(public), options.encoding) if public else None
     opened = store_at(store)
     with sink(os.fspath(flipped), "--flipped") if flipped else nullcontext() as file:
         write = csv_writer(file, list(comparison.Flip.model_fields)) if file else lambda _: None
-        return comparison.compare(
-            opened, runs, metric, scores, lambda flip: write([dict(flip).values()]), options.subsets
+        compared = comparison.compare(
+            opened,
+            runs,
+            metric,
+            scores,
+            lambda flip: write([dict(flip).values()]),
+            options.subsets,
+            no_samples=no_samples,
         )
+    if fail_if_worse is None:
+        return compared
+    return comparison.with_gate(compared, fail_if_worse, _MIN_SHARED if min_shared is None else min_shared)
 
 
 @overload
@@ -204,12 +225,16 @@ def export(
     format: ExportFormat | None = None,
     scoring: str = "",
     add_to: Location | None = None,
+    developer: str | None = None,
+    organization: str | None = None,
 ) -> None:
     """Write a run's samples, or a MERA submission. `format` follows from the file's ending unless it is given.
 
-    `add_to` is a submission whose other tasks go into the new one.
+    `add_to` is a submission whose other tasks go into the new one. The format `eee` writes a folder for Every
+    Eval Ever, which asks for the model's `developer` and the `organization` that ran it.
     """
     from rolleval.report import export as formats
+    from rolleval.report.every_eval_ever import write_records
     from rolleval.report.run_result import incomplete_notice, retry_notice
     from rolleval.report.submission import write_submission
     from rolleval.store.run_tables import sample_tables
@@ -218,7 +243,13 @@ def export(
     _check_choice("the format", format, ExportFormat)
     if add_to and format != "mera":
         raise InputError("--add-to needs --format mera")
+    if (developer or organization) and format != "eee":
+        raise InputError("--developer and --organization need --format eee")
     stored = open_run(store_at(store), run, scoring=scoring)
+    if format == "eee":
+        for path in write_records(stored, os.fspath(output), developer, organization):
+            log.info("Wrote %s", path)
+        return
     if format == "bundle":
         from rolleval.exchange.bundles import export_bundle
 

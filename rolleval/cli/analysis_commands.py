@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from cyclopts import Parameter, validators
+from cyclopts import Parameter
 
 from rolleval.api import reading
 from rolleval.cli import output
@@ -59,14 +59,21 @@ def compare(
     fail_if_worse: Annotated[
         float | None,
         Parameter(
-            help="Exit with 1 if a run scores worse than the baseline by more than this, such as 0.01.",
-            validator=validators.Number(gte=0, lt=1),
+            help="Exit with 1 if a run scores worse than the baseline by more than this, such as 0.01. With --format "
+            "markdown, print a short comment."
+        ),
+    ] = None,
+    min_shared: Annotated[
+        float | None,
+        Parameter(
+            help="The gate also fails on fewer shared rows: a number, or a share of the larger run. Default: 0.9."
         ),
     ] = None,
     public: Annotated[
         str | None, Parameter(help="Show RS-I and RS-II, from a CSV file of model, domain and score.")
     ] = None,
     flipped: Annotated[str | None, Parameter(help="Write every row that flipped to this CSV file.")] = None,
+    no_samples: Annotated[bool, Parameter(help="Quote no row, key or reply.")] = False,
     leaderboard: LeaderboardFlag = None,
     format: FormatFlag = "text",
     store: StoreFlag = None,
@@ -74,29 +81,36 @@ def compare(
 ) -> int:
     """Compare runs on the rows that they share, led by the newest release."""
     from rolleval.analysis.arxivroll_scores import place_among_published
-    from rolleval.analysis.comparison import check_gate, losses_beyond
-    from rolleval.report.comparison import comparison_blocks, comparison_figures
+    from rolleval.report.comparison import comment_blocks, comparison_blocks, comparison_figures
     from rolleval.report.rankings import published_blocks, published_figures
 
     format = output.format_of(format, json)
-    if len(references) < 2 and fail_if_worse is not None:
-        raise InputError("give the baseline's run and then the others, as in: rolleval compare RUN latest")
     if flipped == "-":
         raise InputError("--flipped takes a file, since standard output has the comparison")
-    compared = reading.compare(*references, store=store, metric=metric, public=public, flipped=flipped, **given)
+    compared = reading.compare(
+        *references,
+        store=store,
+        metric=metric,
+        public=public,
+        flipped=flipped,
+        no_samples=no_samples,
+        fail_if_worse=fail_if_worse,
+        min_shared=min_shared,
+        **given,
+    )
     results = (open_run(reading.store_at(store), run.run_id).result for run in compared.runs)
     tables = place_among_published(list(results), leaderboard, given.get("encoding")) if leaderboard else []
-    if fail_if_worse is not None:
-        check_gate(compared)
+    gate = compared.gate
     if format == "json":
         output.print_json(compared.model_dump(mode="json") | output.published_json(tables))
     else:
-        blocks = [*comparison_blocks(compared), *published_blocks(tables)]
+        own = comment_blocks(compared, gate) if gate and format == "markdown" else comparison_blocks(compared)
+        blocks = [*own, *published_blocks(tables)]
         output.print_in_format(format, blocks, published_figures(tables) if tables else comparison_figures(compared))
-    worse = [] if fail_if_worse is None else list(losses_beyond(compared, fail_if_worse))
-    for loss in worse:
-        say(output.notices, loss, "red")
-    return output.INCOMPLETE if worse else output.COMPLETE
+    failures = gate.failures if gate else []
+    for failure in failures:
+        say(output.notices, failure, "red")
+    return output.INCOMPLETE if failures else output.COMPLETE
 
 
 def contamination(

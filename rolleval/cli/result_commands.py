@@ -152,6 +152,7 @@ def export(
         reading.ExportFormat | None,
         Parameter(
             help="mera is MERA's submission zip, and bundle the whole run, for `import`. "
+            "eee is a folder for Every Eval Ever. "
             "Default: by --output's ending, else jsonl."
         ),
     ] = None,
@@ -159,13 +160,24 @@ def export(
     add_to: Annotated[
         Path | None, Parameter(help="A MERA submission of yours, whose other tasks go into the new one.")
     ] = None,
+    developer: Annotated[str | None, Parameter(help="For eee: who made the model, unless its name says so.")] = None,
+    organization: Annotated[str | None, Parameter(help="For eee: who ran the evaluation.")] = None,
     scoring: ScoringFlag = "",
     store: StoreFlag = None,
 ) -> None:
     """Write a run's samples: each row with its prompt, reply, answer, status and scores."""
     if (add_to or format in ("parquet", "mera", "bundle")) and not target and sys.stdout.isatty():
         raise InputError(f"--format {format or 'mera'} is not text: give --output FILE, or redirect standard output")
-    reading.export(run, target or "-", store=store, format=format, scoring=scoring, add_to=add_to)
+    reading.export(
+        run,
+        target or "-",
+        store=store,
+        format=format,
+        scoring=scoring,
+        add_to=add_to,
+        developer=developer,
+        organization=organization,
+    )
 
 
 def _follow(run: Run) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from rolleval.analysis.comparison import BenchmarkDifference, ComparedRun, Comparison, Flip
+from rolleval.analysis.comparison import BenchmarkDifference, ComparedRun, Comparison, Flip, Gate
 from rolleval.analysis.pairing import Difference, OverallDifference
 from rolleval.analysis.standings import FINE_DIMENSIONS, Standings
 from rolleval.report.cells import (
     figure,
     finding_note,
+    how_asked,
     interval_cells,
     p_value,
     percent,
@@ -21,14 +22,14 @@ from rolleval.text import counted, excerpt
 _MOST_GROUPS = 12
 _ROBUSTNESS = (
     "RS-I is how far a model's public scores exceed these, and RS-II is how uneven these are over domains. Neither "
-    "shows a leak of these rows, which lowers RS-I: `rolleval contamination` tests for that."
+    "shows a leak of these rows, which lowers RS-I: the command `contamination` tests for that."
 )
 
 
 def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     baseline, *candidates = comparison.runs
-    asked = f"Protocol {comparison.protocol.title}, method {comparison.method}"
-    yield Heading(f"Baseline: {baseline.name or baseline.model}, run {baseline.run_id}. {asked}.")
+    asked = how_asked(comparison.protocol, comparison.method, [*baseline.rows, *baseline.robustness])
+    yield Heading(f"Baseline: {baseline.name or baseline.model}, run {baseline.run_id}, {asked}.")
     if comparison.subsets:
         yield Line(f"Only the subsets {' '.join(comparison.subsets)} are compared.", "bold")
     unit = "bits per byte, of which less is better" if comparison.metric == BITS_PER_BYTE else "percentages"
@@ -37,10 +38,57 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
         for name, overall in run.differences.items():
             yield Gap()
             yield Heading(f"{run.name or run.model}, run {run.run_id}: {comparison.metric} on {name}")
+            yield from (Line(words, "bold") for words in _other_protocol(baseline, run, name))
             yield from _differences_blocks(overall, comparison.metric, _findings(baseline, run, name))
     for name in dict.fromkeys(name for run in comparison.runs for name in run.robustness):
         yield from _trend_blocks(comparison, name)
     yield from warning_lines(comparison.warnings)
+
+
+def comment_blocks(comparison: Comparison, gate: Gate) -> Iterator[Block]:
+    """Lay a gate's verdict out as a short comment for a pull request. It quotes no row."""
+    baseline, *candidates = comparison.runs
+    metric = comparison.metric
+    yield Heading(f"rolleval: {'passed' if gate.passed else 'failed'}")
+    yield from (Line(failure, "bold") for failure in gate.failures)
+    rows = []
+    notes = []
+    for run in candidates:
+        label = run.name or run.model
+        for name, overall in run.differences.items():
+            changes: dict[str, Difference] = {name: overall}
+            if overall.newest:
+                changes = {f"{name} {overall.newest.release}": overall.newest, f"{name}, all releases": overall}
+            for title, change in changes.items():
+                verdict = verdict_on_change(change, metric) if change is overall.leading else ""
+                scores = [figure(change.baseline, metric), figure(change.candidate, metric), points(change, metric)]
+                rows.append([label, title, verdict, *scores, f"{change.rows:,}"])
+            sentences = [*_other_protocol(baseline, run, name), old_change_in_words(overall)]
+            notes += [f"{label} on {name}: {sentence}" for sentence in sentences if sentence]
+    yield Table(["run", "benchmark", "verdict", "baseline", metric, "difference", "shared rows"], rows, left=3)
+    yield from map(Line, notes)
+    yield from warning_lines(comparison.warnings)
+    unit = "bits per byte" if metric == BITS_PER_BYTE else "points"
+    subsets = f" Subsets: {' '.join(comparison.subsets)}." if comparison.subsets else ""
+    yield Line(
+        f"The baseline is {baseline.name or baseline.model}, run {baseline.run_id}. A loss of more than "
+        f"{figure(gate.delta, metric)} {unit} fails. Brackets hold 95% intervals.{subsets}"
+    )
+
+
+def _other_protocol(baseline: ComparedRun, run: ComparedRun, benchmark: str) -> Iterator[str]:
+    overall = run.differences[benchmark]
+    change = overall.protocol_change
+    if not change:
+        return
+    protocol = run.protocol.title
+    if protocol == baseline.protocol.title:
+        protocol = f"another definition of {protocol}"
+    prompts = "sent the very same prompts"
+    if change.other_prompts:
+        prompts = f"sent another prompt for {change.other_prompts:,} of {counted(overall.rows, 'shared row')}"
+    reading = ", and found the answers by other rules" if change.other_reading else ""
+    yield f"Its protocol, {protocol}, {prompts}{reading}."
 
 
 def comparison_figures(comparison: Comparison) -> Table:
