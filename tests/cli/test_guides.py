@@ -9,11 +9,13 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 
 import huggingface_hub
 import pytest
+import yaml
 
 from rolleval.cli.app import app
 from rolleval.datasets.arxivroll import repo_of
@@ -24,7 +26,7 @@ from testkit.model import BASE_MODEL, SMALL_MODEL
 from testkit.rows import generate
 from testkit.tiny_models import write_base
 from testkit.tunnel import impersonating
-from tests.support import ROOT, mera_rows, parquet, read_jsonl, write_jsonl
+from tests.support import ROOT, mera_rows, missing_program, parquet, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -39,8 +41,8 @@ ONLY_PARSED = {
 }
 """These commands go through the real parser, and are not run."""
 
-NOT_OURS = ("make ", "python -m venv", "pip install", "vllm serve", "sleep ")
-"""These install rolleval, start the model that a stand-in replaces, or wait for files that are old here."""
+NOT_OURS = ("make ", "python -m venv", "pip install", "vllm serve", "sleep ", "if [ -s comment.md ]; then gh ")
+"""These install rolleval, start the model that a stand-in replaces, wait for files that are old here, or call GitHub."""
 
 MY_MODEL = "--model my-model --api-url http://localhost:8000/v1"
 STATUSES = {
@@ -107,6 +109,10 @@ def follow(cli, monkeypatch):
         command = " ".join(words)
         if command.startswith(tuple(ONLY_PARSED)):
             assert_parses(words)
+        elif words[0] == "rolleval" and words[-2] == ">":
+            done = cli(*words[1:-2])
+            assert done.returncode == 0, f"{command}\n{done.stderr}"
+            Path(words[-1]).write_text(done.stdout)
         elif words[0] == "rolleval":
             done = cli(*words[1:])
             assert done.returncode == STATUSES.get(command, 0), f"{command}\n{done.stderr}"
@@ -122,11 +128,21 @@ def follow(cli, monkeypatch):
         else:
             assert command.startswith(NOT_OURS), f"nothing here follows: {command}"
 
+    def run_workflow(workflow):
+        for job in workflow["jobs"].values():
+            for name, value in job["env"].items():
+                monkeypatch.setenv(name, value)
+            for step in job["steps"]:
+                if "run" in step:
+                    run_command(shlex.split(step["run"]))
+
     def follow(page):
         for before, language, block in re.findall(r"(.*?)^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M):
             file_names = re.findall(rf"`(\w+\.{language})`", before)
             if file_names:
                 Path(file_names[-1]).write_text(block)
+            elif language == "yaml":
+                run_workflow(yaml.safe_load(block))
             elif language == "python":
                 exec(block, {})
             elif language == "sh":
@@ -171,6 +187,15 @@ def test_a_page_can_be_followed(page, stand_ins, follow):
 @pytest.mark.parametrize("page", WITH_LOCAL_MODELS, ids=lambda page: page.name)
 def test_a_page_can_be_followed_with_local_models(page, tiny_models, follow):
     follow(page)
+
+
+def test_the_gates_workflow_passes_actionlint():
+    workflow = re.search(r"^```yaml\n(.*?)^```", (ROOT / "docs/guides/ci.md").read_text("utf-8"), re.S | re.M)[1]
+    program = shutil.which(ROOT / ".tools/validators/bin/actionlint") or shutil.which("actionlint")
+    checked = subprocess.run(
+        [program or missing_program("actionlint"), "-"], input=workflow, capture_output=True, text=True
+    )
+    assert checked.returncode == 0, checked.stdout
 
 
 def test_the_commands_inside_sentences_parse():
