@@ -42,7 +42,7 @@ ONLY_PARSED = {
 """These commands go through the real parser, and are not run."""
 
 NOT_OURS = ("make ", "python -m venv", "pip install", "vllm serve", "sleep ", "if [ -s comment.md ]; then gh ")
-"""These install rolleval, start the model that a stand-in replaces, wait for files that are old here, or call GitHub."""
+"""These install rolleval, start a model that a stand-in replaces, wait for files that are old here or call GitHub."""
 
 MY_MODEL = "--model my-model --api-url http://localhost:8000/v1"
 STATUSES = {
@@ -193,7 +193,7 @@ def test_the_gates_workflow_passes_actionlint():
     workflow = re.search(r"^```yaml\n(.*?)^```", (ROOT / "docs/guides/ci.md").read_text("utf-8"), re.S | re.M)[1]
     program = shutil.which(ROOT / ".tools/validators/bin/actionlint") or shutil.which("actionlint")
     checked = subprocess.run(
-        [program or missing_program("actionlint"), "-"], input=workflow, capture_output=True, text=True
+        [program or missing_program("actionlint"), "-"], check=False, input=workflow, capture_output=True, text=True
     )
     assert checked.returncode == 0, checked.stdout
 

@@ -97,7 +97,7 @@ def test_refusals_give_the_reason(evaluate, endpoint, compare, rows, tmp_path):
     for level in ("rows", "subsets"):
         (tmp_path / "mine.toml").write_text(f'aggregation = "{level}"')
         edited.append(evaluate(protocol="mine.toml"))
-    assert "different definitions of mine v1" in reason(*edited)
+    assert "another definition of mine v1, sent the very same prompts" in compare(*edited).stdout
     write_jsonl(rows / "2024b_cs_s.jsonl", read_jsonl(rows / "2024b_cs_s.jsonl")[1:])
     assert f"different revisions of {FULL} 2024b_cs_s" in reason(first, evaluate())
     endpoint.behaviour = lambda _: error(402, "Pay up.")
