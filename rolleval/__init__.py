@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rolleval.analysis.comparison import Comparison
     from rolleval.analysis.contamination import Contamination
     from rolleval.analysis.doubtful_keys import DoubtfulKeys
+    from rolleval.api.leaderboards import ModelTable, leaderboard
     from rolleval.api.reading import audit, compare, contamination, export, list_runs, write_report
     from rolleval.api.running import (
         RunResult,
@@ -40,6 +41,7 @@ __all__ = [
     "InputError",
     "Item",
     "Metric",
+    "ModelTable",
     "MultipleChoice",
     "PickResult",
     "RollevalError",
@@ -54,6 +56,7 @@ __all__ = [
     "export",
     "import_answers",
     "import_bundle",
+    "leaderboard",
     "list_runs",
     "load",
     "pick",
@@ -73,6 +76,7 @@ _MODULES = (
     "api.reading",
     "api.running",
     "results",
+    "api.leaderboards",
     "analysis.audit",
     "analysis.comparison",
     "analysis.contamination",

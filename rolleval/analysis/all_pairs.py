@@ -98,7 +98,7 @@ class ScoresOfRuns:
     """One metric of many runs, in 8 bytes a row for each, or 16 if another run has the same model."""
 
     def __init__(self, runs: Mapping[int, Run], metric: str = "acc") -> None:
-        self._runs = runs
+        self.runs = runs
         self._metric = metric
         self._runs_of_model = Counter(run.manifest.model.folder for run in runs.values())
         self._unreadable: dict[int, str] = {}
@@ -139,7 +139,7 @@ class ScoresOfRuns:
         return tests, reasons
 
     def number_of(self, run: Run) -> int:
-        return next(number for number, own in self._runs.items() if own is run)
+        return next(number for number, own in self.runs.items() if own is run)
 
     def paired_with(self, baseline: int) -> dict[tuple[int, str], Pairs]:
         """Pair each other run's rows with the baseline's, on every benchmark on which the two compare."""
@@ -201,7 +201,7 @@ class ScoresOfRuns:
         return _Samples(digest.hexdigest(), score, answers)
 
     def _keep(self, number: int, samples: _Samples) -> None:
-        run = self._runs[number]
+        run = self.runs[number]
         if samples.layout_digest not in self._known_layouts:
             self._known_layouts[samples.layout_digest] = _layout_of(run, samples, self._metric)
         layout = self._known_layouts[samples.layout_digest]

@@ -11,6 +11,7 @@ from itertools import combinations
 
 from rolleval.analysis.all_pairs import PairTest, ScoresOfRuns, weighted_test
 from rolleval.datasets.catalog import benchmark_named
+from rolleval.datasets.protocols import protocol_named
 from rolleval.results import (
     Asked,
     Metric,
@@ -22,11 +23,14 @@ from rolleval.results import (
 )
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT, holm, weighted_mean
-from rolleval.store.manifest import Aggregation
+from rolleval.store.manifest import Aggregation, name_of
 from rolleval.text import excerpt
 
 _MOST_NAMES = 6
 _MEANS_OF_ACC = ("acc_subset_mean", "protocol_score")
+
+_OF_ARXIVROLL_ALONE = ("evalscope", "repaired")
+"""These protocols ask any other benchmark as `standard` does."""
 
 _Names = tuple[str, str]
 
@@ -85,14 +89,21 @@ def table_of(
         scores = {benchmark: placed[benchmark].get(name) for benchmark in contests}
         rows.append(TableRow(name=name, scores=scores, overall=overall.get(name), asked=asked))
     rows.sort(key=_place)
-    warnings = [
-        *_findings(rows),
-        *_differences_in_asking(rows, columns),
-        *(text for benchmark, contest in contests.items() for text in _not_comparable(benchmark, contest)),
-        *_missing_scores(rows, columns),
-        *(f"{name}: {benchmark_named(name).title}." for name in contests if benchmark_named(name).is_home_built),
-    ]
-    return ScoreTable(columns=columns, table=rows, warnings=warnings)
+    return ScoreTable(columns=columns, table=rows, warnings=list(_warnings(rows, columns, contests)))
+
+
+def rows_by_label(groups: Sequence[Sequence[Run]]) -> dict[str, list[Run]]:
+    """Name a row for each group of runs. Groups with one label share a row, unless they have a benchmark in common."""
+    distinct = {runs[0].id: runs for runs in groups}.values()
+    times: Counter[tuple[str, str]] = Counter()
+    for runs in distinct:
+        times.update({(runs[0].result.label, selected.name) for run in runs for selected in run.manifest.benchmarks})
+    repeated = {label for (label, _), count in times.items() if count > 1}
+    rows: dict[str, list[Run]] = {}
+    for runs in distinct:
+        label = runs[0].result.label
+        rows.setdefault(f"{runs[0].id[-6:]} {label}" if label in repeated else label, []).extend(runs)
+    return rows
 
 
 def _weighting_of(run: Run, benchmark: str) -> Weighting:
@@ -209,6 +220,9 @@ def _asked(run: Run, benchmark: str, is_behind: bool) -> Asked:
     figures = result.benchmarks.get(benchmark)
     selected = next(selected for selected in run.manifest.benchmarks if selected.name == benchmark)
     has_shots = selected.shots or any(subset.shot_rows for subset in selected.subsets)
+    protocol = result.protocol
+    if protocol.name in _OF_ARXIVROLL_ALONE and not benchmark_named(benchmark).faults:
+        protocol = name_of(protocol_named("standard"))
     ways = {
         "system prompt": prompting.system_prompt,
         f"thinking {result.thinking}": result.thinking,
@@ -228,7 +242,7 @@ def _asked(run: Run, benchmark: str, is_behind: bool) -> Asked:
         rows=figures.rows if figures else selected.population,
         shots=prompting.shots if has_shots else 0,
         method=result.method,
-        protocol=result.protocol,
+        protocol=protocol,
         ways=[way for way, is_used in ways.items() if is_used],
         metrics=[name for name, metric in figures.metrics.items() if metric] if figures else [],
         memorised_releases=figures.memorised_releases if figures else [],
@@ -240,30 +254,45 @@ def _listed(names: Sequence[str]) -> str:
     return shown if len(names) <= _MOST_NAMES else f"{shown} and {len(names) - _MOST_NAMES} more"
 
 
-def _findings(rows: Sequence[TableRow]) -> Iterator[str]:
+def _warnings(
+    rows: Sequence[TableRow], columns: Sequence[TableColumn], contests: Mapping[str, _Contest]
+) -> Iterator[str]:
     for row in rows:
         for benchmark, asked in row.asked.items():
             if asked.memorised_releases:
                 yield (
                     f"{_listed([row.name])} has memorised keys of {benchmark}, which inflates its score. "
-                    f"`rolleval contamination` has the evidence, on run {asked.run_id}."
+                    f"The command `contamination` has the evidence, on run {asked.run_id}."
                 )
-
-
-def _differences_in_asking(rows: Sequence[TableRow], columns: Sequence[TableColumn]) -> Iterator[str]:
+    benchmarks: dict[str, list[str]] = defaultdict(list)
     for column in columns:
-        scored = {row.name: row.asked[column.name] for row in rows if row.scores[column.name]}
-        models: dict[tuple[object, ...], list[str]] = defaultdict(list)
-        for name, asked in scored.items():
-            models[asked.shots, asked.method, asked.protocol, *asked.ways].append(name)
-        if len(models) > 1:
-            ways = [f"{_listed(names)}: {', '.join(scored[names[0]].in_words)}" for names in models.values()]
-            yield f"The models were asked differently on {column.name}. {'. '.join(ways)}."
-        if len({asked.rows for asked in scored.values() if not asked.is_behind}) > 1:
-            yield f"The rows of {column.name} differ. Each score is on its own, and each test on the shared ones."
+        doubts = [*_differences(rows, column), *_not_comparable(contests[column.name]), *_missing_scores(rows, column)]
+        for doubt in doubts:
+            benchmarks[doubt].append(column.name)
+    for doubt, names in benchmarks.items():
+        yield f"On {', '.join(names)}, {doubt}."
+    behind = [row.name for row in rows if any(asked.is_behind for asked in row.asked.values())]
+    if behind:
+        yield f"Behind, with the scores of an earlier run, and so not ranked: {_listed(behind)}."
+    for column in columns:
+        if benchmark_named(column.name).is_home_built:
+            yield f"{column.name}: {benchmark_named(column.name).title}."
 
 
-def _not_comparable(benchmark: str, contest: _Contest) -> Iterator[str]:
+def _differences(rows: Sequence[TableRow], column: TableColumn) -> Iterator[str]:
+    scored = {row.name: row.asked[column.name] for row in rows if row.scores[column.name]}
+    models: dict[str, list[str]] = defaultdict(list)
+    for name, asked in scored.items():
+        own = [words for words in asked.in_words if any(words not in other.in_words for other in scored.values())]
+        models[", ".join(own) or "plain"].append(name)
+    if len(models) > 1:
+        ways = "; ".join(f"{_listed(names)} ({words})" for words, names in models.items())
+        yield f"the models were asked differently: {ways}"
+    if len({asked.rows for asked in scored.values() if not asked.is_behind}) > 1:
+        yield "the models have different rows. Each score is on its own, and each test on the shared ones"
+
+
+def _not_comparable(contest: _Contest) -> Iterator[str]:
     ranked = _comparable(contest)
     models: dict[str, list[str]] = defaultdict(list)
     for name in contest.entrants:
@@ -271,23 +300,19 @@ def _not_comparable(benchmark: str, contest: _Contest) -> Iterator[str]:
         if reasons:
             models[reasons[0]].append(name)
     for reason, names in models.items():
-        yield f"Not comparable on {benchmark}, and so not ranked: {_listed(names)}. The reason: {reason.rstrip('.')}."
+        yield f"{_listed(names)} cannot be compared with the others, nor ranked: {reason.rstrip('.')}"
 
 
-def _missing_scores(rows: Sequence[TableRow], columns: Sequence[TableColumn]) -> Iterator[str]:
-    behind = [row.name for row in rows if any(asked.is_behind for asked in row.asked.values())]
-    if behind:
-        yield f"Behind, with the scores of an earlier run, and so not ranked: {_listed(behind)}."
-    for column in columns:
-        asked = {row.name: row.asked[column.name] for row in rows if column.name in row.asked}
-        incomplete = [name for name, own in asked.items() if not own.complete]
-        if incomplete:
-            yield f"Incomplete on {column.name}, and so without a score there: {_listed(incomplete)}."
-        finished = [own for own in asked.values() if own.complete]
-        lacking = [row.name for row in rows if row.asked and not row.scores[column.name] and row.name not in incomplete]
-        if column.weight and lacking:
-            yield f"Without {column.metric} on {column.name}, and so without an overall figure: {_listed(lacking)}."
-        elif finished and not any(row.scores[column.name] for row in rows):
-            known = finished[0].metrics
-            lack = f"has no {column.metric}, only {', '.join(known)}" if known else "has no keys"
-            yield f"{column.name} {lack}, so the overall figure leaves it out."
+def _missing_scores(rows: Sequence[TableRow], column: TableColumn) -> Iterator[str]:
+    asked = {row.name: row.asked[column.name] for row in rows if column.name in row.asked}
+    incomplete = [name for name, own in asked.items() if not own.complete]
+    if incomplete:
+        yield f"an incomplete run leaves {_listed(incomplete)} without a score"
+    finished = [own for own in asked.values() if own.complete]
+    lacking = [row.name for row in rows if row.asked and not row.scores[column.name] and row.name not in incomplete]
+    if column.weight and lacking:
+        yield f"there is no {column.metric} of {_listed(lacking)}, and hence no overall figure"
+    elif finished and not any(row.scores[column.name] for row in rows):
+        known = finished[0].metrics
+        lack = f"there is no {column.metric}, only {', '.join(known)}" if known else "the rows have no keys"
+        yield f"{lack}, so it has no part in the overall figure"

@@ -1,14 +1,10 @@
-"""Rank several runs, or a training run's checkpoints.
-
-Two that compare are tied unless a paired test, corrected for all the pairs, tells them apart.
-"""
+"""Set several runs against a baseline, and rank a training run's checkpoints."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import combinations, product
 
 from rolleval.analysis.all_pairs import ScoresOfRuns
 from rolleval.analysis.pairing import (
@@ -16,13 +12,12 @@ from rolleval.analysis.pairing import (
     Pairs,
     Scope,
     Scores,
-    check_comparable,
     differences_from,
     scores_of,
     shared_rows,
 )
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.errors import NotComparableError, RollevalError
+from rolleval.errors import RollevalError
 from rolleval.results import (
     CONTINUOUS_METRICS,
     BenchmarkResult,
@@ -35,7 +30,7 @@ from rolleval.results import (
     accs_of,
 )
 from rolleval.runs.run import Run
-from rolleval.scoring.statistics import SIGNIFICANT, among_all_pairs, holm
+from rolleval.scoring.statistics import SIGNIFICANT, among_all_pairs
 
 FINE_DIMENSIONS = ("subset", "release_task")
 MOST_GROUPS = 24
@@ -46,23 +41,11 @@ class Placing:
     number: int
     """The run's index among those given to `standings_of`."""
     figures: BenchmarkResult
-    better: list[int] = field(default_factory=list)
-    """The runs that score significantly higher."""
-    tied: list[int] = field(default_factory=list)
-    """The runs that no test tells apart from this one."""
-    not_comparable: dict[int, str] = field(default_factory=dict)
-    """The runs on the same benchmark that cannot be tested against this one, each with the reason."""
-    has_rank: bool = False
-    """A run that compares with none of the others has a score, but no rank."""
 
     @property
     def acc(self) -> float:
         acc = self.figures.metrics["acc"]
         return acc.value if acc else 0.0
-
-    @property
-    def ranks(self) -> tuple[int, int]:
-        return len(self.better) + 1, len(self.better) + len(self.tied) + 1
 
 
 @dataclass
@@ -77,86 +60,41 @@ class Change:
 
 @dataclass
 class Standings:
-    """The ranking of the runs that have one benchmark under one protocol and method."""
+    """The scored runs that have one benchmark under one protocol and method, with the highest `acc` first."""
 
     benchmark: str
     protocol: ProtocolName
     method: Method
     placings: list[Placing] = field(default_factory=list)
-    unranked: list[Placing] = field(default_factory=list)
-    """The runs that are incomplete or behind, or whose rows have no targets."""
     baseline: int | None = None
     changes: list[Change] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 def standings_of(
-    runs: Sequence[Run], *, against_leader: bool = False, unranked: Container[int] = ()
+    runs: Sequence[Run], scores: ScoresOfRuns | None = None, *, against_leader: bool = False
 ) -> list[Standings]:
-    """Rank the runs on each benchmark, but for those whose numbers are in `unranked`.
+    """Order the runs on each benchmark. `scores` has those to take, which by default are all that are complete.
 
     The baseline is the first run given or, with `against_leader`, the best.
     """
     tables: dict[tuple[str, ProtocolName, Method], Standings] = {}
-    numbers = [number for number, run in enumerate(runs) if run.result.complete and number not in unranked]
-    scores = ScoresOfRuns({number: runs[number] for number in numbers})
-    for number, run in enumerate(runs):
-        is_finished = number in numbers
+    scores = scores or ScoresOfRuns({number: run for number, run in enumerate(runs) if run.result.complete})
+    for number, run in scores.runs.items():
         for name, figures in run.result.benchmarks.items():
             kind = (name, run.result.protocol, run.result.method)
-            table = tables.setdefault(kind, Standings(*kind))
-            (table.placings if is_finished and figures.scored else table.unranked).append(Placing(number, figures))
+            if figures.scored:
+                tables.setdefault(kind, Standings(*kind)).placings.append(Placing(number, figures))
     for table in tables.values():
-        if table.placings:
-            given_first = table.placings[0].number
-            table.placings.sort(key=lambda placing: -placing.acc)
-            table.baseline = table.placings[0].number if against_leader else given_first
-            _pair_up(table, scores)
+        given_first = table.placings[0].number
+        table.placings.sort(key=lambda placing: -placing.acc)
+        table.baseline = table.placings[0].number if against_leader else given_first
     for baseline in {table.baseline for table in tables.values() if table.baseline is not None}:
         paired = scores.paired_with(baseline)
         differences = differences_from(runs[baseline], paired)
         for table in tables.values():
             if table.baseline == baseline:
                 table.changes = _changes(table, paired, differences)
-    for one, other in combinations(tables.values(), 2):
-        if one.benchmark != other.benchmark:
-            continue
-        for first, second in product(one.placings, other.placings):
-            try:
-                check_comparable(runs[first.number], runs[second.number], "acc")
-            except NotComparableError as error:
-                _set_apart(first, second, error.reason)
-    for placing in (placing for table in tables.values() for placing in table.placings):
-        placing.has_rank |= not placing.not_comparable
     return list(tables.values())
-
-
-def _set_apart(first: Placing, second: Placing, reason: str) -> None:
-    first.not_comparable[second.number] = second.not_comparable[first.number] = reason
-
-
-def _pair_up(table: Standings, scores: ScoresOfRuns) -> None:
-    placings = {placing.number: placing for placing in table.placings}
-    pairs = [(other, one) if other == table.baseline else (one, other) for one, other in combinations(placings, 2)]
-    tests, reasons = scores.test_pairs(table.benchmark, pairs)
-    for first, second in pairs:
-        if (first, second) in reasons:
-            _set_apart(placings[first], placings[second], reasons[first, second])
-    tested = [pair for pair in pairs if pair in tests]
-    for (first, second), p in zip(tested, holm([tests[pair].p for pair in tested]), strict=True):
-        placings[first].has_rank = True
-        placings[second].has_rank = True
-        if p >= SIGNIFICANT:
-            placings[first].tied.append(second)
-            placings[second].tied.append(first)
-        elif tests[first, second].gain > 0:
-            placings[first].better.append(second)
-        else:
-            placings[second].better.append(first)
-    if len({placing.figures.scored for placing in table.placings}) > 1:
-        table.warnings.append(
-            "The runs have different rows. Each score is on its own, and each test on the shared ones."
-        )
 
 
 def _changes(

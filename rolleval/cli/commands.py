@@ -71,7 +71,7 @@ _GROUPS: dict[str, tuple[Command | Family, ...]] = {
         Command(report_commands.report, "[RUN...]", "latest --open"),
     ),
     "Look closer": (
-        Command(result_commands.leaderboard, "FILE", "team.toml --format markdown"),
+        Command(result_commands.leaderboard, "FILE | RUN...", "team.toml --format markdown"),
         Command(analysis_commands.contamination, "[RUN]", "latest --reference other-model"),
         Command(analysis_commands.audit, "DATASET | RUN...", "arxivrollbench"),
         Command(report_commands.view, "[FILE]", "--open"),

@@ -4,7 +4,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 from rich.console import Group
@@ -14,7 +14,7 @@ from rich.text import Text
 from rolleval.api import reading
 from rolleval.cli import output
 from rolleval.cli.flags import FormatFlag, JsonFlag, LatestRunArgument, LeaderboardFlag, RunArgument, StoreFlag, Words
-from rolleval.errors import InputError, did_you_mean
+from rolleval.errors import InputError
 from rolleval.pipeline.answering.lost_answers import lost_usage
 from rolleval.report.cells import plain_percent, protocol_on, with_finding
 from rolleval.report.run_result import incomplete_notice, result_figures, result_with_state
@@ -25,7 +25,6 @@ from rolleval.results import RunState, RunSummary
 from rolleval.runs.run import Run, open_run
 from rolleval.store import runs as stored_runs
 from rolleval.store.attempts import current_result
-from rolleval.store.leaderboards import read_leaderboard
 from rolleval.text import dollars_or_dash, excerpt, printable
 
 ScoringFlag = Annotated[str, Parameter(help="An earlier scoring's id, or the start of one. Default: the newest.")]
@@ -113,35 +112,31 @@ def show(
 
 
 def leaderboard(
-    watch: Annotated[str, Parameter(help="A watch file, or its name in the store.")],
-    /,
-    *,
-    format: FormatFlag = "text",
+    *what: Annotated[
+        str, Parameter(name="FILE_OR_RUN", help="A file of models or its name, or runs. Default: latest.")
+    ],
+    format: Annotated[
+        Literal["text", "markdown", "csv", "latex", "html", "json"], Parameter(help="Default: text.")
+    ] = "text",
     store: StoreFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """Show the leaderboard that the rolls of a watch file keep."""
-    from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures
-    from rolleval.service.watch import read_watch
+    """Show one table of models by benchmarks, with an overall figure, the best and those tied with it."""
+    from rolleval.api import leaderboards
 
-    format = output.format_of(format, json)
-    name = watch
-    location = store
-    if Path(watch).suffix:
-        file = read_watch(Path(watch))
-        name = file.name
-        location = store or file.store
-    opened = reading.store_at(location)
-    names = opened.list("leaderboards")
-    board = read_leaderboard(opened, name) if name in names else None
-    if not board:
-        raise InputError(
-            f"{opened.uri} has no leaderboard {name}{did_you_mean(name, names)}. `rolleval roll` makes one"
-        )
-    if format == "json":
-        output.print_json(board.model_dump(mode="json"))
+    if json and format not in ("text", "json"):
+        raise InputError(f"give --json or --format {format}, not both")
+    scores = leaderboards.leaderboard(*what, store=store)
+    if json or format == "json":
+        of_board = scores.board.model_dump(mode="json") if scores.board else {}
+        output.print_json(of_board | scores.model_dump(mode="json"))
+    elif format == "text":
+        output.print_tables(scores.blocks())
     else:
-        output.print_in_format(format, leaderboard_blocks(board), leaderboard_figures(board))
+        sys.stdout.buffer.write(scores.render(format).encode())
+    if format == "csv":
+        for warning in scores.warnings:
+            say(output.notices, f"Warning: {warning}", "yellow")
 
 
 def export(

@@ -13,7 +13,7 @@ from rolleval.cli.run_commands import command_runner
 from rolleval.config import PickOptions, RollOptions, validated
 from rolleval.errors import InputError
 from rolleval.report.checks import previews_blocks
-from rolleval.report.rankings import leaderboard_blocks, pick_blocks, roll_blocks
+from rolleval.report.rankings import leaderboard_blocks, pick_blocks, roll_blocks, table_of_board
 from rolleval.report.tables import Gap
 from rolleval.report.terminal import say
 from rolleval.results import Deployed, Previews
@@ -99,9 +99,10 @@ def roll(
     if json:
         output.print_json(result.model_dump(mode="json"))
     else:
-        board = read_leaderboard(open_store(result.store), result.watch) if result.leaderboard else None
+        store = open_store(result.store)
+        board = read_leaderboard(store, result.watch) if result.leaderboard else None
         if board:
-            output.print_tables([*leaderboard_blocks(board), Gap()])
+            output.print_tables([*leaderboard_blocks(board, table_of_board(store, board)), Gap()])
         output.print_tables(roll_blocks(result))
     return output.COMPLETE if result.complete else output.INCOMPLETE
 

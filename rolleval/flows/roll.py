@@ -21,7 +21,7 @@ from rolleval.flows.ui import page_link, show_card, viewer_address, watch_for_ca
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.prepare import join_run
 from rolleval.pipeline.side_by_side import Entry, evaluate_side_by_side, has_stopped_at_a_shared_cap
-from rolleval.report.rankings import leaderboard_blocks, roll_blocks
+from rolleval.report.rankings import leaderboard_blocks, roll_blocks, table_of_board
 from rolleval.report.tables import Heading
 from rolleval.report.viewer.routes import leaderboard_link
 from rolleval.results import Notice, RollResult, RunResult
@@ -110,7 +110,7 @@ def _show_on_the_page(roll: Roll, result: RollResult) -> None:
     blocks = [Heading(f"Roll of {roll.watch.name}"), *roll_blocks(result)]
     board = roll.board
     if board:
-        blocks += leaderboard_blocks(board)
+        blocks += leaderboard_blocks(board, table_of_board(roll.store, board))
     show_card(blocks, links)
 
 

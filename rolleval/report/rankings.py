@@ -7,13 +7,13 @@ from rolleval.advice import how_to_repeat, reason_of
 from rolleval.errors import RollevalError
 from rolleval.report.cells import (
     METRIC_TITLES,
-    interval_cells,
     percent,
     plain_percent,
     points,
     with_finding,
     with_interval,
 )
+from rolleval.report.score_table import score_table_blocks, score_table_figures
 from rolleval.report.tables import Block, Cell, Gap, Heading, Line, Table, failure_lines, warning_lines
 from rolleval.results import (
     BITS_PER_BYTE,
@@ -24,12 +24,13 @@ from rolleval.results import (
     PickResult,
     PublishedTable,
     RollResult,
+    ScoreTable,
     StopKind,
 )
 from rolleval.runs.run import Run, open_run
 from rolleval.store import runs
 from rolleval.store.files import Store, open_store
-from rolleval.store.leaderboards import Entry, Leaderboard, Score, Unfinished
+from rolleval.store.leaderboards import Entry, Leaderboard, Unfinished
 from rolleval.text import counted, dollars, dollars_or_dash, excerpt
 
 _MOST_RELEASES = 4
@@ -57,80 +58,66 @@ def ranking_table(subject: str, columns: Sequence[str], ranked: Sequence[RankedR
     return Table([*labels, *columns], rows, left=len(labels))
 
 
-def leaderboard_blocks(board: Leaderboard, most_releases: int | None = _MOST_RELEASES) -> Iterator[Block]:
-    yield Heading(f"Leaderboard {board.watch}, as of {board.updated_at:%Y-%m-%d %H:%M} UTC")
+def rows_of_board(board: Leaderboard, opened: Mapping[str, Run]) -> dict[str, list[Run]]:
+    """Gather the runs of a leaderboard's entries by their rows in the table. An unfinished model has none."""
+    rows: dict[str, list[Run]] = {}
+    models: list[Entry | Unfinished] = [*board.ranked, *board.without_scores]
+    for model in models:
+        own = rows.setdefault(model.row or model.name, [])
+        if model.name in opened:
+            own.append(opened[model.name])
+    return rows
+
+
+def table_of_board(store: Store, board: Leaderboard) -> ScoreTable:
+    # Every command imports this file, and most should not wait for NumPy and PyArrow.
+    from rolleval.analysis.score_table import table_of
+
+    opened, lost = leaderboard_runs(store, board.ranked)
+    behind = {entry.run_id for entry in board.entries if entry.is_behind}
+    scores = table_of(rows_of_board(board, opened), board.weightings, behind=behind)
+    warnings = [*scores.warnings, *(f"{model.name}: {model.reason}" for model in lost)]
+    for model in board.unfinished:
+        progress = f": {model.done:,} of {model.rows:,} rows are done" if model.rows else ""
+        warnings.append(f"{model.name} is unfinished{progress}.")
+    return scores.model_copy(update={"warnings": warnings})
+
+
+def leaderboard_blocks(
+    board: Leaderboard, scores: ScoreTable, most_releases: int | None = _MOST_RELEASES
+) -> Iterator[Block]:
+    """Lay out a leaderboard's table, and below it what changes over time: the releases and the checkpoints."""
     # In LaTeX only a table's own heading is printed, as its caption.
-    date = f", as of {board.updated_at:%Y-%m-%d}"
-    yield _LEGEND
-    for benchmark, method in dict.fromkeys((name, entry.method) for entry in board.ranked for name in entry.benchmarks):
-        entries = [entry for entry in board.ranked if benchmark in entry.benchmarks and entry.method == method]
-        entries.sort(key=lambda entry: _place(entry, benchmark))
-        releases = sorted({release for entry in entries for release in entry.benchmarks[benchmark].releases})
-        if most_releases:
-            releases = releases[-most_releases:]
-        is_mixed = len({entry.protocol for entry in entries}) > 1
-        asked = "Method" if is_mixed else f"Protocol {entries[0].protocol.title}, method"
-        rows = [_entry_row(entry, entry.benchmarks[benchmark], is_mixed) for entry in entries]
-        rows += [RankedRow(f"{excerpt(model.name, 60)} (unfinished)", {}) for model in board.without_scores]
-        yield Gap()
-        yield Heading(f"{benchmark}: {entries[0].benchmarks[benchmark].title}. {asked} {method}{date}")
-        yield ranking_table("model", ["rows", "all", *releases], rows)
+    date = f", as of {board.updated_at:%Y-%m-%d %H:%M} UTC"
+    yield from score_table_blocks(scores, f"Leaderboard {board.watch}{date}")
+    by_run = {entry.run_id: entry for entry in board.entries}
+    for column in scores.columns:
+        entries = {row.name: by_run[row.asked[column.name].run_id] for row in scores.table if row.scores[column.name]}
+        yield from _releases_blocks(column.name, entries, most_releases, date)
     for curve in board.curves:
         yield Gap()
         yield from curve_blocks(curve, date)
-    for entry in board.ranked:
-        for benchmark, score in entry.benchmarks.items():
-            if score.memorised_releases:
-                yield Line(
-                    f"{entry.name} has memorised keys of {benchmark}, which inflates its score. "
-                    f"For the evidence: {runs.command_for('contamination', entry.run_id, entry.store)}",
-                    "yellow",
-                )
-    behind = [entry.name for entry in board.entries if entry.is_behind]
-    if behind:
-        yield Line(f"Behind, with the scores of an earlier run, and so not ranked: {', '.join(behind)}.", "yellow")
-    for model in board.unfinished:
-        progress = f": {model.done:,} of {model.rows:,} rows are done" if model.rows else ""
-        yield Line(f"{model.name} is unfinished{progress}.", "yellow")
 
 
-def _place(entry: Entry, benchmark: str) -> tuple[bool, float]:
-    """Return the key that sorts the best first, and entries that are behind last."""
-    acc = entry.benchmarks[benchmark].acc
-    return entry.is_behind, -acc.value if acc else 0
+def _releases_blocks(benchmark: str, entries: Mapping[str, Entry], most: int | None, date: str) -> Iterator[Block]:
+    accs = {name: entry.benchmarks[benchmark].releases for name, entry in entries.items()}
+    releases = sorted({release for of_model in accs.values() for release in of_model})
+    if len(releases) < 2:
+        return
+    shown = releases[-most:] if most else releases
+    rows = [
+        [excerpt(name, 60), *(percent(of_model[release]) if release in of_model else "-" for release in shown)]
+        for name, of_model in accs.items()
+    ]
+    yield Gap()
+    yield Heading(f"{benchmark}: acc by release{date}")
+    yield Table(["model", *shown], rows)
 
 
-def _entry_row(entry: Entry, score: Score, names_protocol: bool) -> RankedRow:
-    notes = [entry.protocol.title] if names_protocol else []
-    if entry.is_behind:
-        notes.append("behind")
-    label = excerpt(entry.name, 60) + (f" ({', '.join(notes)})" if notes else "")
-    by_release = {release: percent(acc) for release, acc in score.releases.items()}
-    return RankedRow(
-        label,
-        by_release | {"rows": f"{score.rows:,}", "all": with_finding(percent(score.acc), score.memorised_releases)},
-    )
-
-
-def leaderboard_figures(board: Leaderboard) -> Table:
-    """Lay a leaderboard out for CSV: one figure to a row, as a share with its interval."""
-    rows: list[list[Cell]] = []
-    for entry in board.entries:
-        state = "behind" if entry.is_behind else "current"
-        about = [entry.name, state, entry.run_id, entry.protocol.title, entry.method]
-        for name, score in entry.benchmarks.items():
-            rows.append(
-                [*about, name, "all", score.rows, *interval_cells(score.acc), " ".join(score.memorised_releases)]
-            )
-            for release, acc in score.releases.items():
-                memorised = release if release in score.memorised_releases else ""
-                rows.append([*about, name, release, None, *interval_cells(acc), memorised])
-    rows += [[model.name, "unfinished", model.run_id] for model in board.without_scores]
-    header = ["model", "state", "run_id", "protocol", "method", "benchmark", "release", "rows", "acc", "low", "high"]
-    header.append("memorised_releases")
-    as_of = board.updated_at.isoformat(timespec="seconds")
-    dated = [[*row, *[None] * (len(header) - len(row)), as_of] for row in rows]
-    return Table([*header, "as_of"], dated)
+def leaderboard_figures(board: Leaderboard, scores: ScoreTable) -> Table:
+    """Lay a leaderboard's table out for CSV, with its time."""
+    figures = score_table_figures(scores)
+    return Table([*figures.header, "as_of"], [[*row, board.updated_at.isoformat()] for row in figures.rows])
 
 
 def leaderboard_runs(store: Store, entries: list[Entry]) -> tuple[dict[str, Run], list[Unfinished]]:
@@ -187,7 +174,7 @@ def pick_blocks(result: PickResult) -> Iterator[Block]:
     if len(result.best) > 1 and result.cheapest:
         yield Line(f"The cheapest that is not clearly worse is {result.cheapest}.", "bold cyan")
     spent = f" The pick has spent {dollars(result.dollars)} in all." if result.dollars is not None else ""
-    yield Line(f"Sent {counted(result.asked, 'request')}.{spent} `rolleval runs --tag pick` lists its runs.")
+    yield Line(f"Sent {counted(result.asked, 'request')}.{spent} Its runs have the tag pick.")
     yield from warning_lines(result.warnings)
 
 

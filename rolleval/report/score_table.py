@@ -16,11 +16,13 @@ from rolleval.report.tables import (
 from rolleval.results import Asked, ScoreTable, TableColumn, TableRow, TableScore
 from rolleval.text import shortened
 
+TITLE = "Scores of the models"
+
 _NAME_CHARS = 40
 _NO_FIGURE = "-"
 
 
-def score_table_blocks(scores: ScoreTable, title: str = "Scores of the models") -> Iterator[Block]:
+def score_table_blocks(scores: ScoreTable, title: str = TITLE) -> Iterator[Block]:
     """Lay the table out for people. Each column's foot says how its benchmark was asked."""
     yield Heading(title)
     header = ["model", *(column.name for column in scores.columns), "overall"]
@@ -84,7 +86,7 @@ def footer_of(scores: ScoreTable) -> dict[str, list[str]]:
     asked = [_asked_in(scores, column) for column in columns]
     footer = {
         "metric": [column.metric for column in columns],
-        "shots": [_any_of(f"{own.shots}-shot" for own in of_column) for of_column in asked],
+        "shots": [_any_of(str(own.shots) for own in of_column) + "-shot" for of_column in asked],
         "method": [_any_of(own.method for own in of_column) for of_column in asked],
         "protocol": [_any_of(own.protocol.title for own in of_column) for of_column in asked],
         "also": [", ".join(_shared_ways(of_column)) for of_column in asked],

@@ -9,7 +9,6 @@ import html
 import io
 import re
 import textwrap
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO, Literal
@@ -26,11 +25,17 @@ _LATEX_COMMANDS = {
     **{"“": "``", "”": "''", '"': "''", "’": "'", "—": "---", "−": "$-$", "±": r"$\pm$"},
 }
 _LATEX_RULES = r"\providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}"
+_LATEX_FIT = (
+    r"\providecommand{\fittable}[1]{\ifdefined\resizebox"
+    r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}\else#1\fi}"
+)
 _LATEX_UNICODE = r"\providecommand{\unicodetext}[2]{\ifdefined\Umathchar#1\else#2\fi}"
 _BEYOND_PDFLATEX = re.compile(r"[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ]+")
 """Without further packages, pdflatex stops at any of these characters."""
-_LATEX_CHARS_A_LINE = 84
+_LATEX_CHARS_A_LINE = 140
+"""A wider table is divided, since it could not be read once it is scaled to fit."""
 _FIGURE_WITH_INTERVAL = re.compile(r"([-+]?[\d.]+) (\[[-+]?[\d.]+, [-+]?[\d.]+\])")
+_FOOT_CHARS = 17
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
@@ -82,14 +87,15 @@ class Table:
         return [[escape(text_of(cell)) for cell in row] for row in (self.header, *self.rows)]
 
     def widths(self, *, is_stacked: bool) -> list[int]:
-        """Return the characters that each column needs, with the gap to the next. Stacked, its notes may wrap."""
+        """Return the characters that each column needs, with the gap to the next. Stacked, notes and feet may wrap."""
 
         def width(cell: Cell) -> int:
             if is_stacked and isinstance(cell, Figure):
                 return max(map(len, [*cell.stacked[:2], *f"({cell.note})".split()]))
             return len(text_of(cell))
 
-        return [2 + max(map(width, column)) for column in zip(self.header, *self.rows, *self.footer, strict=True)]
+        feet = [[text[:_FOOT_CHARS] if is_stacked else text for text in row] for row in self.footer]
+        return [2 + max(map(width, column)) for column in zip(self.header, *self.rows, *feet, strict=True)]
 
     def split(self, most_chars: int) -> list["Table"]:
         """Divide the columns among tables that fit a line when their figures are stacked. Each has the first column."""
@@ -246,24 +252,31 @@ def as_latex(blocks: Iterable[Block]) -> str:
                 lines += _latex_table(block, caption)
             case Gap():
                 lines.append("")
-    opening = [r"% These tables need no package, and look best with \usepackage{booktabs}.", _LATEX_RULES]
+    opening = [
+        r"% These tables need no package, but booktabs draws their rules and graphicx makes them fit.",
+        _LATEX_RULES,
+        _LATEX_FIT,
+    ]
     if any(r"\unicodetext{" in line for line in lines):
-        opening += ["% For some characters here, use lualatex or xelatex and a font that has them.", _LATEX_UNICODE]
+        opening += [
+            "% For some characters here, use lualatex with a font that has them. pdflatex prints their codes.",
+            _LATEX_UNICODE,
+        ]
     return "\n".join([*opening, *lines]) + "\n"
 
 
 def _latex_table(table: Table, caption: str) -> Iterator[str]:
-    yield from (r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{caption}}}")
+    yield from (r"\begin{table}", r"\centering\footnotesize\setlength{\tabcolsep}{4pt}", rf"\caption{{{caption}}}")
     for part in table.split(_LATEX_CHARS_A_LINE) if table.has_figures else [table]:
         alignment = "l" * part.left + "r" * (len(part.header) - part.left)
-        yield from (rf"\smallskip\begin{{tabular}}{{{alignment}}}", r"\toprule")
+        yield from (rf"\smallskip\fittable{{\begin{{tabular}}{{{alignment}}}", r"\toprule")
         yield _latex_row(part.header, part.left)
         yield r"\midrule"
         yield from (_latex_row(row, part.left) for row in part.rows)
         if part.footer:
             yield r"\midrule"
             yield from (_latex_row(row, part.left) for row in part.footer)
-        yield from (r"\bottomrule", r"\end{tabular}\par")
+        yield from (r"\bottomrule", r"\end{tabular}}\par")
     if table.notes:
         yield r"\smallskip\raggedright"
         yield from (rf"{_latex_text(note.text.replace('`', ''))}\par" for note in table.notes)
@@ -276,7 +289,7 @@ def _latex_figure(figure: Figure) -> str:
     if figure.note:
         lines += [
             rf"{{\scriptsize {_latex_text(line)}}}"
-            for line in textwrap.wrap(f"({figure.note})", 16, break_long_words=False)
+            for line in textwrap.wrap(f"({figure.note})", 22, break_long_words=False)
         ]
     return r"\begin{tabular}[t]{@{}l@{}}" + r"\\".join(lines) + r"\end{tabular}"
 
@@ -300,19 +313,11 @@ def _latex_row(row: Sequence[Cell], left: int) -> str:
 
 def _latex_text(text: str) -> str:
     escaped = "".join(_LATEX_COMMANDS.get(character, character) for character in _latex_line(text))
-    return _BEYOND_PDFLATEX.sub(lambda match: rf"\unicodetext{{{match[0]}}}{{{_in_ascii(match[0])}}}", escaped)
+    return _BEYOND_PDFLATEX.sub(lambda match: rf"\unicodetext{{{match[0]}}}{{{_code_points(match[0])}}}", escaped)
 
 
-def _in_ascii(text: str) -> str:
-    """Spell characters for pdflatex: a letter by its name, such as ZHE, and anything else by its code point."""
-    spelt = []
-    for character in text:
-        letter = re.search(r"LETTER (\w+(?: (?!WITH)\w+)?)", unicodedata.name(character, ""))
-        if not letter:
-            spelt.append(f"[U+{ord(character):04X}]")
-        else:
-            spelt.append(letter[1].capitalize() if character.isupper() else letter[1].lower())
-    return "".join(spelt)
+def _code_points(text: str) -> str:
+    return f"(U+{' '.join(f'{ord(character):04X}' for character in text)})"
 
 
 def _latex_line(text: str) -> str:

@@ -12,12 +12,12 @@ from rich.text import Text
 from rolleval.report.tables import Block, Cell, Figure, Gap, Heading, Line, Table, text_of, with_notes
 from rolleval.text import printable
 
-_WIDTH_IN_A_FILE = 120
+WIDTH_IN_A_FILE = 120
 
 
 def make_console(*, stderr: bool = False) -> Console:
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    width = None if is_terminal else _WIDTH_IN_A_FILE
+    width = None if is_terminal else WIDTH_IN_A_FILE
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 

@@ -19,7 +19,7 @@ from rolleval.config import DataConfig
 from rolleval.datasets.pinning import PinnedBenchmark
 from rolleval.errors import RollevalError
 from rolleval.pipeline.prepare import draft_run
-from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures, leaderboard_runs
+from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures, leaderboard_runs, table_of_board
 from rolleval.report.step_logs import log_by_step
 from rolleval.report.tables import as_csv, as_markdown
 from rolleval.results import BenchmarkResult, Curve, Notice, RunResult, accs_of
@@ -186,14 +186,18 @@ def _update(
         board = _with_marks(change(before))
         if _scorings_of_checkpoints(board) != _scorings_of_checkpoints(before):
             board = board.model_copy(update={"curves": _curves(store, board.entries)})
-        if (board.entries, board.unfinished) != (before.entries, before.unfinished):
+        if _shown(board) != _shown(before):
             board = board.model_copy(update={"updated_at": datetime.now(UTC)})
         if board != before:
-            _save_tables(store, board)
             store.put_record(leaderboard_path(watch, "json"), board)
+    _save_tables(store, watch)
     if board.entries or (board.unfinished and draws_unscored):
         _save_report(store, watch)
     return board
+
+
+def _shown(board: Leaderboard) -> object:
+    return board.entries, board.unfinished, board.weightings
 
 
 def _scorings_of_checkpoints(board: Leaderboard) -> set[tuple[str, str]]:
@@ -358,9 +362,17 @@ def _curves(store: Store, entries: list[Entry]) -> list[Curve]:
     return curves
 
 
-def _save_tables(store: Store, board: Leaderboard) -> None:
-    store.put(leaderboard_path(board.watch, "md"), as_markdown(leaderboard_blocks(board, most_releases=None)).encode())
-    store.put(leaderboard_path(board.watch, "csv"), as_csv(leaderboard_figures(board)))
+def _save_tables(store: Store, watch: str) -> None:
+    """Write the newest leaderboard's tables, unless that has been done. Their tests read every model's samples."""
+    with _alone(store, "leaderboard-page", watch):
+        board = read_leaderboard(store, watch)
+        # The CSV file is written last, and has the leaderboard's exact time.
+        if not board or board.updated_at.isoformat().encode() in (store.get(leaderboard_path(watch, "csv")) or b""):
+            return
+        scores = table_of_board(store, board)
+        markdown = as_markdown(leaderboard_blocks(board, scores, most_releases=None))
+        store.put(leaderboard_path(watch, "md"), markdown.encode())
+        store.put(leaderboard_path(watch, "csv"), as_csv(leaderboard_figures(board, scores)))
 
 
 def _save_report(store: Store, watch: str) -> None:

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from rolleval.results import Curve, Method, Metric, ProtocolName, Record
+from rolleval.results import Curve, Method, Metric, ProtocolName, Record, Weighting
 from rolleval.store.files import Store
 from rolleval.store.manifest import digest_of
 
@@ -33,6 +33,8 @@ class Standing(Record):
 
 class Entry(Standing):
     name: str
+    row: str | None = None
+    """For a model that has several runs, its name in the table."""
     pattern: str | None = None
     """For a checkpoint, the name of the watch file's model that it is one of."""
     run_digest: str | None = None
@@ -47,6 +49,7 @@ class Unfinished(Record):
     """A model whose newest run is not complete, as when it has reached its cap."""
 
     name: str
+    row: str | None = None
     pattern: str | None = None
     reason: str
     run_id: str | None = None
@@ -66,9 +69,11 @@ class Unfinished(Record):
 class Leaderboard(Record):
     watch: str
     updated_at: datetime
-    """When a score, or the state of a model, last changed."""
+    """When a score, a weight or the state of a model last changed."""
     entries: list[Entry]
     unfinished: list[Unfinished] = []
+    weightings: dict[str, Weighting] = {}
+    """Each benchmark's metric and weight, as the watch file had them at the last roll."""
     curves: list[Curve] = []
     finished: dict[str, list[str]] = {}
     """Each benchmark's subsets, as `subset@revision`, on which every model's job has finished or failed."""

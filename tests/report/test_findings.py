@@ -125,7 +125,7 @@ def test_a_rolls_leaderboard_the_reports_and_the_viewer_show_it(cli, endpoint, r
     for format in ("text", "markdown", "latex"):
         assert cli("leaderboard", "team.toml", "--format", format).stdout.count(MARK) == 1
     figures = csv.DictReader(io.StringIO(cli("leaderboard", "team.toml", "--format", "csv").stdout.lstrip("\ufeff")))
-    assert {row["model"] for row in figures if row["memorised_releases"]} == {"leaky"}
+    assert {row["model"] for row in figures if row[f"{FULL} memorised_releases"]} == {"leaky"}
     for route in ("/", "/report?run=leaky", "/report?leaderboard=team"):
         page = httpx.get(viewer.rstrip("/") + route, auth=("me", "secret")).text
         assert f">{MARK}</a>" in page

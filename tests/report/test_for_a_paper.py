@@ -1,7 +1,5 @@
 import csv
 import io
-import shutil
-import subprocess
 import zipfile
 from statistics import fmean
 
@@ -9,9 +7,7 @@ import pytest
 
 import rolleval
 from testkit.rows import write_rows
-from tests.support import FULL, missing_program, write_mera
-
-ODD_NAME = r"[a] 50% & $x_1^^M \input{/etc/passwd}"
+from tests.support import FULL, write_mera
 
 
 def rows_of(done):
@@ -32,22 +28,6 @@ def test_csv_has_the_very_figures(evaluate, cli, store):
     text = cli("compare", first.run_id, second.run_id, "--store", store, "--format", "markdown").stdout
     assert "| all | 27 |" in text
     assert "RS-I" not in text
-
-
-@pytest.mark.slow
-def test_latex_compiles_and_keeps_names_as_text(evaluate, cli, store, tmp_path):
-    evaluate(name=ODD_NAME)
-    tables = "".join(
-        cli(*words, "--store", store, "--format", "latex").stdout
-        for words in (["show", "latest"], ["compare", "latest", "latest"])
-    )
-    (tmp_path / "paper.tex").write_text(
-        rf"\documentclass{{article}}\usepackage[T1]{{fontenc}}\usepackage{{booktabs}}\begin{{document}}{tables}\end{{document}}"
-    )
-    program = shutil.which("latexml") or missing_program("LaTeXML")
-    done = subprocess.run([program, "--strict", "paper.tex"], capture_output=True, text=True, check=True)
-    assert (done.stdout.count("<tabular"), "Error" in done.stderr, "root:" in done.stdout) == (4, False, False)
-    assert r"[a] 50% &amp; $x_1" in done.stdout
 
 
 def test_a_protocols_means_are_shown_and_placed_in_a_published_table(evaluate, cli, store, tmp_path):

@@ -113,7 +113,7 @@ def test_several_runs_show_ties_differences_and_rows_side_by_side(evaluate, mode
     cli("report", ids[0], ids[3], "--store", store)
     page = visit(tmp_path / "rolleval-report.html")
     assert page.locator(".rank").all_text_contents() == ["–", "–"]
-    assert "good: their protocols are standard v1 and repaired v1" in page.inner_text("#scores")
+    assert "their protocols are standard v1 and repaired v1" in page.inner_text("#scores")
 
 
 @pytest.mark.parametrize("s3_endpoint", ["seaweedfs"], indirect=True)
@@ -189,7 +189,7 @@ def test_own_sets_keep_their_names_and_long_names_stay_apart(evaluate, cli, stor
     assert cli("report", *(result.run_id for result in ids), "--store", store).returncode == 0
     page = visit(tmp_path / "rolleval-report.html")
     assert {"…8B-Instruct", "…70B-Instruct"} <= set(page.locator("svg text").all_text_contents())
-    assert all(words in page.inner_text("#scores") for words in ("mine: ", "Asked with 2 repeats."))
+    assert all(words in page.inner_text("#scores") for words in ("mine: ", "2 repeats"))
 
 
 def test_the_command_in_a_report_gives_the_same_run(evaluate, cli, visit, endpoint):

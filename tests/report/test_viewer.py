@@ -211,12 +211,12 @@ def test_capped_behind_and_deleted_models_stay_on_the_leaderboard(
     write_rows(rows, {"2026a_cs_p": 5})
     endpoint.behaviour = lambda _: None
     done = roll({"model": "good"}, {"model": "twin", "max_cost": 0}, {"model": "poor", "max_cost": 0})
-    assert all(words in done.stdout for words in ("twin (behind)", "poor (unfinished)", "60 of 65 rows"))
+    assert all(words in done.stdout for words in ("so not ranked: twin", "poor is unfinished", "60 of 65 rows"))
     for address in (store / "leaderboards" / "team" / "leaderboard.html", f"{viewer}report?leaderboard=team"):
         page = visit(address)
         names = [text.split("\n")[0] for text in page.locator(".placing th").all_inner_texts()]
         assert (sorted(names), "Stopped at" in page.inner_text("#unfinished")) == (
-            ["good", "poor", "twin (behind)"],
+            ["good", "poor", "twin"],
             True,
         )
     assert "run=good" in link

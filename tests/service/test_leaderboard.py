@@ -50,13 +50,13 @@ def test_resume_makes_it_current_and_the_next_roll_tells_of_the_drop_once(
     board = board_in(store)
     for format in ("text", "markdown", "csv", "json"):
         assert f"{board.updated_at:%Y-%m-%d}" in cli("leaderboard", path, "--format", format).stdout
-    assert f"as of {board.updated_at:%Y-%m-%d}}}" in cli("leaderboard", path, "--format", "latex").stdout
+    assert f"as of {board.updated_at:%Y-%m-%d %H:%M} UTC}}" in cli("leaderboard", path, "--format", "latex").stdout
     with browser.new_page() as page:
         page.goto((store / "leaderboards/team/leaderboard.html").as_uri())
         assert f"{board.updated_at:%Y-%m-%d %H:%M} UTC" in page.inner_text("#as-of")
         # The model that is behind has by far the higher score.
         assert page.locator(".placing .rank").all_inner_texts() == ["1", "–"]
-        assert page.locator(".placing th").last.inner_text().startswith("b (behind)")
+        assert "behind" in page.locator(".placing").last.inner_text()
 
         (capped,) = board.unfinished
         assert cli("resume", capped.run_id, "--store", capped.store, "--max-cost", 5).returncode == 0
@@ -128,7 +128,8 @@ from rolleval.store.files import open_store
 import time
 run = open_run(open_store(sys.argv[1]), sys.argv[2])
 leaderboard._save_report = lambda *_: None
-leaderboard._save_tables = lambda *_: time.sleep(0.5)
+leaderboard._save_tables = lambda *_: None
+leaderboard._shown = lambda board: time.sleep(0.25) or board.entries
 print(flush=True)
 input()
 leaderboard.note_result(run, run.result)

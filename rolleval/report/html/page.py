@@ -15,13 +15,15 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from rolleval.advice import next_step
+from rolleval.analysis.all_pairs import ScoresOfRuns
 from rolleval.analysis.excerpts import Excerpts, Sample, SampleId, groups_of
+from rolleval.analysis.score_table import rows_by_label, table_of
 from rolleval.analysis.standings import curves_of, standings_of
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.report import cells, states
+from rolleval.report import cells, score_table, states
 from rolleval.report.comparison import leading_change, leads_on_old_releases, old_change_in_words, verdict_on_change
 from rolleval.report.html import charts, views
-from rolleval.report.rankings import leaderboard_runs, standing_in_words, verdict_on
+from rolleval.report.rankings import leaderboard_runs, rows_of_board, standing_in_words, verdict_on
 from rolleval.report.run_result import (
     extent_note,
     partial_score,
@@ -29,7 +31,7 @@ from rolleval.report.run_result import (
     release_dates_in_words,
     ways_of_asking,
 )
-from rolleval.results import STATUSES, Curve
+from rolleval.results import STATUSES, Curve, Weighting
 from rolleval.runs.command_line import command_of
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT
@@ -129,14 +131,17 @@ def report_page(
     title: str | None = None,
     samples_url: SamplesUrl | None = None,
     curves: Sequence[Curve] | None = None,
-    behind: Container[int] = (),
+    behind: Container[str] = (),
+    table_rows: Mapping[str, Sequence[Run]] | None = None,
+    weightings: Mapping[str, Weighting] = {},
     as_of: datetime | None = None,
     models: Mapping[str, Sequence[str]] | None = None,
 ) -> str:
     """Return the HTML report of one run, or of several side by side.
 
-    A leaderboard passes `names`, its `unfinished` models, `title`, `curves`, the numbers of the runs that are
-    `behind`, and its date. With `samples_url` the page fetches samples from there, and embeds none.
+    A leaderboard passes `names`, its `unfinished` models, `title`, `curves`, the ids of the runs that are
+    `behind`, its table's rows and `weightings`, and its date. With `samples_url` the page fetches samples from there,
+    and embeds none.
 
     A leaderboard also passes `models`, which has the ids of each model's present and earlier runs, in the order of
     `runs`. Its links name models, since each roll replaces the runs.
@@ -145,7 +150,13 @@ def report_page(
         require_scores(run.result)
     labels = list(names) or _labels(runs)
     is_of_several = len(runs) != 1 or bool(unfinished)
-    standings = standings_of(runs, against_leader=bool(names), unranked=behind) if is_of_several else []
+    standings = []
+    scores = None
+    if is_of_several:
+        ranked = {number: run for number, run in enumerate(runs) if run.result.complete and run.id not in behind}
+        accs = ScoresOfRuns(ranked)
+        standings = standings_of(runs, accs, against_leader=bool(names))
+        scores = table_of(table_rows or rows_by_label([[run] for run in runs]), weightings, behind=behind, accs=accs)
     subsets = sorted({(b.name, s.name) for run in runs for b in run.manifest.benchmarks for s in b.subsets})
     short_labels = shortened(labels, 30)
     if curves is None:
@@ -155,6 +166,8 @@ def report_page(
         "labels": labels,
         "short_labels": short_labels,
         "standings": standings,
+        "scores": scores,
+        "numbers": {run.id: number for number, run in enumerate(runs)},
         "is_of_several": is_of_several,
         "unfinished": unfinished,
         "behind": behind,
@@ -201,7 +214,9 @@ def leaderboard_page(store: Store, board: Leaderboard, samples_url: SamplesUrl |
         title=f"Leaderboard {board.watch}",
         samples_url=samples_url,
         curves=board.curves,
-        behind={number for number, name in enumerate(runs) if name in behind},
+        behind={run.id for name, run in runs.items() if name in behind},
+        table_rows=rows_of_board(board, runs),
+        weightings=board.weightings,
         as_of=board.updated_at,
         models={name: run_ids[name] for name in runs},
     )
@@ -249,11 +264,13 @@ def _environment() -> Environment:
         release_dates_in_words=release_dates_in_words,
         command_for=command_for,
         command_of=command_of,
+        how_asked=cells.how_asked,
         states=states,
         next_step=next_step,
         charts=charts,
         facts=views,
         views=views,
+        layout=score_table,
         STATUSES=STATUSES,
         SIGNIFICANT=SIGNIFICANT,
     )

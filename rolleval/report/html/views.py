@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 from markupsafe import Markup
 
 from rolleval.analysis.audit import count_faults, scored_shards, sum_counts
-from rolleval.analysis.standings import FINE_DIMENSIONS, MOST_GROUPS, Change, Placing, Standings
+from rolleval.analysis.standings import FINE_DIMENSIONS, MOST_GROUPS, Change, Standings
 from rolleval.datasets.arxivroll import release_dates
 from rolleval.datasets.benchmark import Row
 from rolleval.datasets.catalog import benchmark_named, is_built_in
@@ -33,7 +33,6 @@ METRIC_TITLES = {**TERMINAL_TITLES, "judge_score": "judge"}
 _FIRST_DIMENSIONS = ("type", "year", "task_type", "instruction")
 _SIDE_BY_SIDE = ("acc", "exact_match", "judge_score")
 _MOST_DRAWN_GROUPS = 6
-_MOST_REASONS = 2
 
 _AUDITED_ROWS = 5000
 _FAULTS_IN_WORDS = {
@@ -170,19 +169,6 @@ def samples_link(benchmark: str = "", dimension: str = "", value: str = "", **fi
     return "#samples?" + urlencode({name: own for name, own in wanted.items() if own})
 
 
-def not_comparable(placing: Placing, labels: Sequence[str]) -> list[str]:
-    """Say with which runs one does not compare, and why. Of many reasons, the first few are given."""
-    others: dict[str, list[str]] = {}
-    for number, reason in placing.not_comparable.items():
-        others.setdefault(reason, []).append(labels[number])
-    sentences = [f"not comparable with {', '.join(names)}: {reason}" for reason, names in others.items()]
-    rest = [name for names in list(others.values())[_MOST_REASONS:] for name in names]
-    shown = sentences[:_MOST_REASONS]
-    if rest:
-        shown.append(f"not comparable with {', '.join(rest)} either")
-    return shown
-
-
 def benchmark_title(name: str, figures: BenchmarkResult) -> str:
     return figures.title if is_built_in(name) else f"{name}: {figures.title}"
 
@@ -301,6 +287,9 @@ def costs_of(result: RunResult) -> dict[str, str]:
         "Last attempt": f"{counted(result.asked, 'request')} in {duration(result.seconds)}",
         "Retries": f"{result.retries:,}",
     }
+    if result.is_local and not result.price:
+        del facts["Cost of all answers"]
+        del facts["Billed to this run"]
     if result.lost.answers:
         facts["Not in that bill"] = lost_in_words(result.lost)
     if result.asked and result.seconds:

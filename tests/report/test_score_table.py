@@ -1,0 +1,172 @@
+"""The one table of models by benchmarks, in each format."""
+
+import csv
+import io
+import math
+import random
+import re
+import shutil
+import subprocess
+
+import pytest
+
+import rolleval
+from rolleval.analysis.all_pairs import PairTest, ScoresOfRuns, weighted_test
+from rolleval.analysis.score_table import table_of
+from rolleval.results import Metric, Weighting
+from rolleval.runs.run import open_run
+from rolleval.scoring.statistics import Cluster, share, weighted_mean
+from rolleval.store.files import open_store
+from testkit.endpoint import completion, error
+from tests.support import mera_rows, missing_program, write_jsonl, write_mera
+
+ODD_NAME = r"=[a] 5% & $x_1^^M \input{/etc/passwd} <b>|Ёж 模型"
+FORMATS = ("text", "markdown", "csv", "latex", "html")
+# Each model is right on this many first rows of each set.
+RIGHT = {"top": {"big": 36, "small": 10}, "near": {"big": 35, "small": 20}, "low": {"big": 10, "small": 19}}
+
+
+@pytest.fixture
+def ask(evaluate, endpoint, tmp_path):
+    """Runs a model on sets of 40 and 20 rows. The first ten rows of `big` are one subject, and the others another."""
+    data = {}
+    for name, count in (("big", 40), ("small", 20)):
+        rows = [
+            {"question": f"<{name} {number}>", "choices": ["x", "y"], "answer": "A", "subject": f"s{number >= 10}"}
+            for number in range(count)
+        ]
+        data[name] = write_jsonl(tmp_path / f"{name}.jsonl", rows)
+
+    def reply(call):
+        asked = re.findall(r"<(\w+) (\d+)>", call.prompt)
+        if call.body["model"] == "broken":
+            return error(500, "Down.")
+        is_right = asked and int(asked[-1][1]) < RIGHT[call.body["model"]][asked[-1][0]]
+        return completion("ANSWER: A" if is_right else "ANSWER: B")
+
+    def ask(model, sets=("big", "small"), **changes):
+        return evaluate(model=model, **{"datasets": list(sets), "data": {name: data[name] for name in sets}} | changes)
+
+    endpoint.behaviour = reply
+    return ask
+
+
+def table(store, results, **weightings):
+    opened = open_store(str(store))
+    return table_of({result.label: [open_run(opened, result.run_id)] for result in results}, weightings)
+
+
+def standings(scores, column=None):
+    cells = {row.name: row.scores[column] if column else row.overall for row in scores.table}
+    return {name: score and score.standing for name, score in cells.items()}
+
+
+def test_each_column_and_the_overall_figure_have_their_own_best_and_ties(ask, store):
+    results = [ask(model) for model in RIGHT]
+    scores = table(store, results)
+    assert standings(scores, "big") == {"top": "best", "near": "tied", "low": "worse"}
+    assert standings(scores, "small") == {"top": "worse", "near": "best", "low": "tied"}
+    assert standings(scores) == {"top": "worse", "near": "best", "low": "worse"}
+    assert scores.table[0].overall.value == pytest.approx((35 / 40 + 1) / 2)
+    assert scores.warnings == []
+
+    weighed = table(store, results, big=Weighting(weight=50))
+    assert standings(weighed) == {"top": "best", "near": "tied", "low": "worse"}
+    assert weighed.table[0].overall.value == pytest.approx((50 * 36 / 40 + 10 / 20) / 51)
+
+
+def test_a_mean_over_subjects_is_tested_with_its_rows_weights(ask, store):
+    opened = open_store(str(store))
+    runs = {number: open_run(opened, ask(model, ["big"]).run_id) for number, model in enumerate(["low", "top"])}
+    tests, _ = ScoresOfRuns(runs).test_pairs("big", [(0, 1)], "subsets")
+    assert tests[0, 1].gain / tests[0, 1].rows == pytest.approx((0 + 26 / 30) / 2)
+
+
+def test_every_format_has_the_figures_and_says_how_they_were_asked(ask, cli, store):
+    ask("top", name=ODD_NAME)
+    ask("low", ["big"])
+    ask("low", ["small"], shots=2)
+    for format in FORMATS:
+        printed = cli("leaderboard", ODD_NAME, "low", "--store", store, "--format", format).stdout
+        assert "generate" in printed
+        assert "standard v1" in printed
+        if format != "csv":
+            assert "90.0" in printed
+            assert "On small, the models were asked differently" in printed
+            assert "2-shot" in printed
+    assert "<b>|" not in printed
+    figures = cli("leaderboard", ODD_NAME, "low", "--store", store, "--format", "csv").raw.decode("utf-8-sig")
+    rows = {row["model"]: row for row in csv.DictReader(io.StringIO(figures))}
+    assert rows["low"]["small shots"] == "2"
+    assert rows[f"'{ODD_NAME}"]["big"] == "0.9"
+    listed = cli("leaderboard", ODD_NAME, "low", "--store", store, "--json").json()["table"]
+    assert listed == rolleval.leaderboard(ODD_NAME, "low", store=store).model_dump(mode="json")["table"]
+    assert {"value", "low", "high"} <= listed[0]["overall"].keys() & listed[0]["scores"]["big"].keys()
+
+
+def test_a_model_that_lacks_a_benchmark_or_is_incomplete_has_no_overall_figure(ask, store):
+    scores = table(store, [ask("top"), ask("near", ["big"]), ask("broken", max_retries=0)])
+    assert standings(scores) == {"top": "best", "near": None, "broken": None}
+    assert standings(scores, "big") == {"top": "best", "near": "tied", "broken": None}
+    assert "On small, there is no acc of near, and hence no overall figure." in scores.warnings
+    assert "On big, small, an incomplete run leaves broken without a score." in scores.warnings
+
+
+def test_a_benchmark_without_keys_is_left_out_of_the_overall_figure(ask, cli, store, tmp_path):
+    ask("top", ["big"])
+    ask("top", [], **write_mera(tmp_path, rows=mera_rows("rubin", outputs="")))
+    (row,) = rolleval.leaderboard("top", store=store).table
+    assert row.scores["rubin"] is None
+    assert row.overall.value == pytest.approx(0.9)
+    assert "On rubin, the rows have no keys" in cli("leaderboard", "top", "--store", store).stdout
+
+
+def test_runs_on_other_rows_are_shown_but_not_ranked(ask, store, tmp_path):
+    results = [ask("near", ["big"]), ask("low", ["big"])]
+    write_jsonl(tmp_path / "big.jsonl", [{"question": "<big 0>", "choices": ["x", "z"], "answer": "A"}])
+    scores = table(store, [ask("top", ["big"]), *results])
+    assert standings(scores) == {"near": "best", "low": "worse", "top": "not ranked"}
+    assert any("different revisions" in warning for warning in scores.warnings)
+
+
+def test_the_overall_interval_covers_and_its_test_keeps_its_level():
+    chance = random.Random(0)
+    sets = [(30, 0.9, 3.0), (400, 0.4, 1.0)]
+    weights = [weight for _, _, weight in sets]
+    covered = 0
+    told_apart = 0
+    for _ in range(400):
+        estimates: list[Metric] = []
+        tests = []
+        for rows, truth, _ in sets:
+            first = [chance.random() < truth for _ in range(rows)]
+            gains = [(chance.random() < truth) - is_right for is_right in first]
+            estimates.append(share(sum(first), rows))
+            clusters = [Cluster(1, gain, gains.count(gain)) for gain in (1, -1)]
+            tests.append(PairTest(sum(gains), math.nan, rows, clusters))
+        overall = weighted_mean(estimates, weights)
+        covered += overall.low <= (3 * 0.9 + 0.4) / 4 <= overall.high
+        told_apart += weighted_test(tests, weights).p < 0.05
+    assert 370 <= covered <= 395
+    assert 8 <= told_apart <= 30
+
+
+@pytest.mark.slow
+def test_real_tex_typesets_the_scores_and_keeps_names_as_text(ask, cli, store, tmp_path):
+    first = ask("top", name=ODD_NAME).run_id
+    second = ask("low", shots=2).run_id
+    commands = (["leaderboard", first, second], ["show", second], ["compare", first, second])
+    tables = [cli(*words, "--store", store, "--format", "latex").stdout for words in commands]
+    # With every box shown in the log, the typeset text can be read without a PDF reader.
+    document = rf"\documentclass{{article}}\showoutput\begin{{document}}{''.join(tables)}\end{{document}}"
+    (tmp_path / "paper.tex").write_text(document)
+    program = shutil.which("pdflatex") or missing_program("pdflatex")
+    subprocess.run([program, "-halt-on-error", "-no-shell-escape", "paper.tex"], capture_output=True, check=True)
+    log = (tmp_path / "paper.log").read_text(errors="replace")
+    typeset = "".join(re.findall(r"^\.+\\(?:OT1|TS1)\S+ (.)$", log, re.MULTILINE))
+    assert "90.0best" in typeset
+    assert "/etc/passwd" in typeset
+    assert "root:" not in typeset
+    assert "2-shot" in typeset
+    (shown,) = rolleval.leaderboard(second, store=store).table
+    assert f"acc{100 * shown.scores['big'].value:.1f}[" in typeset
