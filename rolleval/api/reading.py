@@ -276,10 +276,12 @@ def write_report(
     figures: Location | None = None,
     figure_formats: Sequence[FigureFormat] = ("svg", "pdf", "png"),
     mlflow: bool = False,
+    no_samples: bool = False,
 ) -> list[Path]:
     """Write the HTML report of a run, or of several side by side, and return the files that were written.
 
-    With `figures`, each of its figures is also saved into that folder. The default run is the latest.
+    With `figures`, each of its figures is also saved into that folder. The default run is the latest. With
+    `no_samples`, nothing in them quotes a row, a key or a reply.
     """
     from rolleval.pipeline.prepare import check_mlflow
     from rolleval.report.html.charts import collected_figures
@@ -294,12 +296,12 @@ def write_report(
     opened = store_at(store)
     chosen = list({run.id: run for run in (open_run(opened, name) for name in runs or ["latest"])}.values())
     with sink(os.fspath(output), "--output") as file, collected_figures() as drawn:
-        page = report_page(chosen)
+        page = report_page(chosen, no_samples=no_samples)
         file.write(page.encode())
     saved = save_figures(drawn, chosen, Path(figures).expanduser(), figure_formats) if figures else []
     if mlflow:
         for run in chosen:
-            own_page = page if len(chosen) == 1 else report_page([run])
+            own_page = page if len(chosen) == 1 else report_page([run], no_samples=no_samples)
             log.info("Run %s is %s in MLflow.", run.id, log_to_mlflow(run, own_page))
     return [Path(output).expanduser().absolute(), *saved]
 

@@ -37,6 +37,7 @@ def report(
         list[FigureFormat] | None, Parameter(help="Default: all three.", consume_multiple=True)
     ] = None,
     mlflow: Annotated[bool, Parameter(help="Also log each run to the MLflow at MLFLOW_TRACKING_URI.")] = False,
+    no_samples: Annotated[bool, Parameter(help="Quote no row, key or reply, as for a private set.")] = False,
     store: StoreFlag = None,
 ) -> None:
     """Write one HTML file about a run, or about several side by side. It works offline, and can be mailed."""
@@ -46,7 +47,13 @@ def report(
         raise InputError("--figure-format needs --figures")
     formats = figure_format or get_args(FigureFormat)
     path, *saved = write_report(
-        *references, output=target, store=store, figures=figures, figure_formats=formats, mlflow=mlflow
+        *references,
+        output=target,
+        store=store,
+        figures=figures,
+        figure_formats=formats,
+        mlflow=mlflow,
+        no_samples=no_samples,
     )
     if target != "-":
         say(output.results, f"Wrote {path}")

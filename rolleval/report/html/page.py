@@ -16,7 +16,7 @@ from markupsafe import Markup
 
 from rolleval.advice import next_step
 from rolleval.analysis.all_pairs import ScoresOfRuns
-from rolleval.analysis.excerpts import Excerpts, Sample, SampleId, groups_of
+from rolleval.analysis.excerpts import Excerpts, Sample, SampleId, groups_of, without_quotations
 from rolleval.analysis.score_table import rows_by_label, table_of
 from rolleval.analysis.standings import curves_of, standings_of
 from rolleval.datasets.catalog import benchmark_named
@@ -136,6 +136,7 @@ def report_page(
     weightings: Mapping[str, Weighting] = {},
     as_of: datetime | None = None,
     models: Mapping[str, Sequence[str]] | None = None,
+    no_samples: bool = False,
 ) -> str:
     """Return the HTML report of one run, or of several side by side.
 
@@ -148,6 +149,8 @@ def report_page(
     """
     for run in runs:
         require_scores(run.result)
+    if no_samples:
+        runs = [without_quotations(run) for run in runs]
     labels = list(names) or _labels(runs)
     is_of_several = len(runs) != 1 or bool(unfinished)
     standings = []
@@ -174,10 +177,11 @@ def report_page(
         "as_of": as_of,
         "curves": [curve for curve in curves if len(curve.points) > 1],
         "is_served": bool(samples_url),
+        "no_samples": no_samples,
     }
     body = render("several.html" if is_of_several else "one.html", **values)
     room = min(MOST_BYTES, _MOST_PAGE_BYTES - len(body.encode()))
-    excerpts = None if samples_url else Excerpts(runs, standings)
+    excerpts = None if samples_url or no_samples else Excerpts(runs, standings)
     rows = embedded_rows(runs, excerpts, room) if excerpts else None
     problems = excerpts.problems if excerpts else [missing_samples(run.store, run.result) for run in runs]
     data = {

@@ -291,3 +291,7 @@ function setUpSamples(data) {
 
 const dataElement = document.getElementById("data");
 if (dataElement) setUpSamples(JSON.parse(dataElement.textContent));
+if (document.getElementById("withheld")) {
+  for (const hint of document.querySelectorAll(".only-with-rows")) hint.remove();
+  for (const link of document.querySelectorAll("a[href^='#samples']")) link.removeAttribute("href");
+}
