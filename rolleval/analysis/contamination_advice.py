@@ -80,7 +80,8 @@ class Adviser:
         cloze = [name for name in self._subsets if is_cloze(self._benchmark, name)]
         is_mended = bool(cloze) and all(len(copies_of_key(row)) == 1 for _, row in self._examples(cloze))
         if not self._has_releases or self._benchmark.is_home_built or is_mended:
-            return NotRun(test=test, reason="Only ArxivRollBench's published cloze rows offer their key several times.")
+            reason = "It needs rows that offer their key several times, as ArxivRollBench's published cloze rows do."
+            return NotRun(test=test, reason=f"{reason} These offer it once.")
         if not cloze:
             reason = "The run has no cloze rows."
         elif manifest.settings.method == "text":
