@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rolleval.advice import for_the_reader, option_name, option_with, way_to_ask_anew
+from rolleval.advice import command_in, for_the_reader, option_name, option_with, way_to_ask_anew
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.instructions import HOW_TO_LIST_PROMPTS
 from rolleval.datasets.mera import PUBLISHED_PROMPTS
@@ -63,18 +63,18 @@ def score_warnings(
     seen = evidence.seen
     return [
         *contradictions(run),
-        *_about_rows(manifest, results, export),
+        *_about_rows(run, results, export),
         *_about_corrected_keys(run),
         *_about_the_cutoff(run, results),
         *_about_the_protocol(run),
         *_about_all_prompts(manifest),
         *_about_the_aggregation(manifest, results),
         *_about_likelihoods(results, evidence),
-        *_about_ceilings(results),
+        *_about_ceilings(run, results),
         *_about_unanswered_rows(run, results, evidence, has_scores),
         *_about_forms(results, evidence),
         *_about_errors(results, seen, has_every_answer),
-        *_about_the_judge(results, evidence),
+        *_about_the_judge(results, evidence, export),
         *_about_sampling(manifest, evidence.has_default_temperature(manifest)),
         *_about_settings(seen, manifest),
         *_about_the_endpoint(manifest, evidence),
@@ -201,7 +201,8 @@ def _about_the_cutoff(run: Run, results: _Results) -> Iterator[str]:
                 break
 
 
-def _about_rows(manifest: Manifest, results: _Results, export: str) -> Iterator[str]:
+def _about_rows(run: Run, results: _Results, export: str) -> Iterator[str]:
+    manifest = run.manifest
     if any(benchmark_named(name).is_sample for name in results):
         yield "The sample rows are model-written and only show that the pipeline works. This is not a real score."
     for selected in manifest.benchmarks:
@@ -210,7 +211,7 @@ def _about_rows(manifest: Manifest, results: _Results, export: str) -> Iterator[
             precision = for_the_reader("--precision", "The precision")
             yield f"{precision} needed every row of {selected.name}, so its intervals are those of an ordinary run."
     withheld = {n: f"{r.rows - r.scored:,} of {r.rows:,} rows of {n}" for n, r in results.items() if r.scored < r.rows}
-    later = "`rolleval rescore RUN --keys FILE` scores them once you have the keys."
+    later = f"`{runs.command_for('rescore', run.id, run.store.uri)} --keys FILE` scores them once you have the keys."
     for warning in dict.fromkeys(benchmark_named(name).withheld_warning for name in withheld):
         rows = (words for name, words in withheld.items() if benchmark_named(name).withheld_warning == warning)
         text = warning.format(rows=" and ".join(rows), export=export, shots=option_with("split", "shots"))
@@ -222,7 +223,7 @@ def _about_corrected_keys(run: Run) -> Iterator[str]:
         yield f"`rescore --keys` has corrected {counted(count, 'key')} of {name}, so scores on its own keys may differ."
 
 
-def _about_ceilings(results: _Results) -> Iterator[str]:
+def _about_ceilings(run: Run, results: _Results) -> Iterator[str]:
     for name, result in results.items():
         benchmark = benchmark_named(name)
         tasks = result.groups["task"] if benchmark.tasks else {}
@@ -230,19 +231,19 @@ def _about_ceilings(results: _Results) -> Iterator[str]:
         ceilings = {label: group.ceiling for label, group in groups.items() if group.ceiling is not None}
         low = [f"{ceiling:.0%} on {label}" for label, ceiling in ceilings.items() if ceiling < _LOW_CEILING]
         if low:
-            remedy = "`rolleval audit` shows why"
+            remedy = f"`{runs.command_for('audit', run.id, run.store.uri)}` shows why"
             if benchmark.faults:
                 remedy += f", and {option_with('protocol', 'repaired')} mends them"
             yield f"Faulty rows in {name}: a perfect solver would score only {' and '.join(low)}. {remedy}."
 
 
-def _about_the_judge(results: _Results, evidence: Evidence) -> Iterator[str]:
+def _about_the_judge(results: _Results, evidence: Evidence, export: str) -> Iterator[str]:
     seen = evidence.seen
     plain = Symptoms.total(evidence.symptoms.values()).plain_verdicts
     if plain[True] >= max(_FEWEST_CONTRADICTIONS, _NOTABLE_SHARE * plain.total()):
         yield (
             f"The judge contradicts the key on {plain[True]:,} of the {plain.total():,} judged replies with a readable "
-            "answer, so judge_score is in doubt. Read its verdicts with `rolleval export`, or rescore with a stronger "
+            f"answer, so judge_score is in doubt. Read its verdicts with `{export}`, or rescore with a stronger "
             f"{for_the_reader('--judge-model', 'judge')}."
         )
     for status, meaning in (("judge_failed", "gave no readable verdict on"), ("missing", "has yet to judge")):
@@ -325,7 +326,8 @@ def _about_errors(results: _Results, seen: _Seen, is_complete: bool) -> Iterator
     for status, meaning in (("rejected", "were rejected by the endpoint, and count as wrong"), ("failed", failed)):
         counts = ((name, getattr(result, status), result.samples) for name, result in results.items())
         shares = ", ".join(f"{count:,} of {samples:,} in {name}" for name, count, samples in counts if count)
-        if shares:
+        # The counts beside the partial score already say what is merely still to ask.
+        if shares and (status == "rejected" or is_complete or seen.get(status)):
             example = f" For example: {excerpt(seen[status][0], 300)}" if seen.get(status) else ""
             advice = ""
             if status == "failed" and example and not (is_complete or any(r.unasked for r in results.values())):
@@ -433,10 +435,12 @@ def grounds_for_repair(run: Run) -> Iterator[str]:
         elif not benchmark_named(name).is_home_built:
             unchecked[name].append(release + f" (an audit was not clear: {check.evidence})" if check else release)
     for name, releases in unchecked.items():
+        data = ["--data", f"{name}={run.config.data[name]}"] if name in run.config.data else []
+        audit = command_in(run.store.uri, "audit", name, *data, "--model", "NAME")
         yield (
             f"The correction of the sequencing keys is inferred from the authors' generator, and is not confirmed for "
-            f"{', '.join(releases)}. Rows that declare sound_keys keep theirs. `rolleval audit {name} --model NAME` "
-            "tests the keys."
+            f"{', '.join(releases)}. Rows that declare sound_keys keep theirs. `{audit}` tests the keys "
+            "with a local model."
         )
 
 
