@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rolleval.advice import command_in
 from rolleval.datasets.pinning import WHOLE_FILE, load_rows, to_stored_row
 from rolleval.errors import DamagedFileError, InputError, MissingFileError
 from rolleval.results import STATUSES, PartResult, Problem, Record, RunResult, Verification
@@ -217,10 +218,8 @@ class _Check:
                     if subset
                 )
                 lack = next(filter(None, lacks), None)
-                if lack and record.bundled_scoring:
-                    self._note(path, f"{lack}; `rolleval delete` the run, and import its bundle again")
-                elif lack:
-                    self._note(path, f"{lack}; `rolleval fetch` or a run with the same --data brings it back")
+                if lack:
+                    self._note(path, lack)
                 if record.retry:
                     self._check_retried(path, record.run_id)
             elif isinstance(record, RunResult):
@@ -297,8 +296,13 @@ class _Check:
         for part, count in enumerate(subset.part_rows):
             path = datasets.rows_path(benchmark, subset.revision, subset.name, part)
             if self._row_counts.get(path) != count:
-                return f"it needs {self._store.real_path(path)}, which is missing or damaged"
+                return f"it needs {self._store.real_path(path)}, which is missing or damaged. {self._remedy(benchmark)}"
         return None
+
+    def _remedy(self, benchmark: str) -> str:
+        if self._store.imported_run:
+            return f"Run `{command_in(self._store.uri, 'delete', self._store.imported_run)}`, and import it again"
+        return f"`{command_in(self._store.uri, 'fetch', benchmark)}`, with any --data of the run, restores it"
 
     def _check_scoring(self, metrics_path: str, result: RunResult) -> None:
         counts: Counter[tuple[str, str]] = Counter()

@@ -84,7 +84,7 @@ _GROUPS: dict[str, tuple[Command | Family, ...]] = {
     ),
     "In and out": (
         Command(result_commands.export, "RUN", "latest --output samples.csv"),
-        Command(exchange_commands.import_, f"FILE... {_OF_A_RUN}", f"replies.jsonl {_A_LOCAL_MODEL}"),
+        Command(exchange_commands.import_, f"BUNDLE | FILE... {_OF_A_RUN}", f"replies.jsonl {_A_LOCAL_MODEL}"),
         Command(exchange_commands.prompts, f"{_OF_A_RUN} --output FILE", f"{_A_LOCAL_MODEL} --output requests.jsonl"),
         Command(exchange_commands.eval, _OF_A_RUN, f"{_AN_API} --eval-batch-size 32"),
     ),

@@ -35,7 +35,7 @@ from rolleval.pipeline.selection import first_stage
 from rolleval.results import Record, RunResult
 from rolleval.runs.prompts import shards_of
 from rolleval.runs.run import Run, refuse_stated_secrets
-from rolleval.scoring.judge import VERDICTS_PREFIX, JudgePrompts
+from rolleval.scoring.judge import TRIES, VERDICTS_PREFIX, JudgePrompts
 from rolleval.store import parquet
 from rolleval.store.answer_files import AnswerFiles, StoredAnswers, answers_in, write_answers
 from rolleval.store.answers import Answer, Partition, RetriedPrompt
@@ -59,6 +59,7 @@ MOST_SUBSETS = 2000
 _MOST_ROWS_OF_A_FILE = 1000
 _MOST_BYTES_OF_A_FILE = 2 * MOST_LINE_BYTES
 _MOST_PLACEHOLDERS = 100
+_MOST_TEMPLATE_CHARACTERS = 200_000
 
 RUN_FILE = "run.json"
 _ROWS_FILE = "rows.jsonl"
@@ -284,14 +285,20 @@ def _check_manifest(manifest: Manifest) -> None:
     for benchmark in manifest.benchmarks:
         if not _selects_its_own_rows(benchmark):
             raise BadBundleError(f"it selects rows that {benchmark.name} does not have")
-    rotated_rows = sum((b.sampled or b.population) * max(1, b.rotations) * b.rewordings for b in manifest.benchmarks)
-    if max(rotated_rows * manifest.prompting.repeats, sum(subset.rows for _, subset in pinned)) > MOST_SAMPLES:
+    if max(_most_samples(manifest), sum(subset.rows for _, subset in pinned)) > MOST_SAMPLES:
         raise BadBundleError(f"it is over the limit of {MOST_SAMPLES:,} rows or samples")
     templates = [text for rules in manifest.protocol.tasks.values() for text in (rules.template, rules.text_template)]
     templates += [instruction for benchmark in manifest.benchmarks for instruction in benchmark.instructions]
     templates.append(manifest.marking.judge.prompt if manifest.marking.judge else None)
     if any(template.count("{") > _MOST_PLACEHOLDERS for template in templates if template):
         raise BadBundleError(f"a template is over the limit of {_MOST_PLACEHOLDERS} placeholders")
+    if any(len(text) > _MOST_TEMPLATE_CHARACTERS for text in (*templates, manifest.prompting.system_prompt) if text):
+        raise BadBundleError(f"a template or a system prompt is over {_MOST_TEMPLATE_CHARACTERS:,} characters")
+
+
+def _most_samples(manifest: Manifest) -> int:
+    asked = sum((b.sampled or b.population) * max(1, b.rotations) * b.rewordings for b in manifest.benchmarks)
+    return asked * manifest.prompting.repeats
 
 
 def _selects_its_own_rows(benchmark: SelectedBenchmark) -> bool:
@@ -322,12 +329,17 @@ def unpack(archive: zipfile.ZipFile, header: Header, run: Run) -> Iterator[None]
 
     partitions = _partitions(run)
     lines = _records(archive, _ANSWERS_FILE, TypeAdapter(_AnswerLine))
+    # A sample has one answer, and a verdict for each of the judge's tries.
+    room = _most_samples(run.manifest) * (1 + TRIES)
     for place, of_partition in groupby(lines, key=itemgetter(0, 1, 2)):
         # Taking it out also refuses a partition that comes twice, which could make a file of every line.
         partition = partitions.pop(place, None)
         if not partition:
             raise BadBundleError(f"{_ANSWERS_FILE} has answers to {excerpt(place[2], 60)!r} out of place")
         for chunk in parquet.in_chunks((line.answer for line in of_partition), _size_in_memory):
+            room -= len(chunk)
+            if room < 0:
+                raise BadBundleError(f"{_ANSWERS_FILE} has more answers than the run can have")
             if not all(_KEY.fullmatch(answer.key) for answer in chunk):
                 raise BadBundleError(f"{_ANSWERS_FILE} has a key that is not 32 hex digits")
             write_answers(run.store, partition, chunk)

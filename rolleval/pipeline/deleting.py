@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from rolleval.advice import command_in
 from rolleval.errors import DamagedFileError, InputError, StoreError, did_you_mean
 from rolleval.runs.prompts import Prompts, shards_of
 from rolleval.runs.run import Run
@@ -121,14 +122,15 @@ def model_names(store: Store) -> dict[str, str]:
 def answers_to_delete(store: Store, references: Sequence[str]) -> list[NamedAnswers]:
     """Find the answers that the references name, each by its model's name or by its folder under `answers/`."""
     names = model_names(store)
+    listing = command_in(store.uri, "prune", "--dry-run")
     folders: list[str] = []
     for reference in references:
         if not reference.strip():
-            raise InputError("--answers has an empty name; `rolleval prune --dry-run` lists the models")
+            raise InputError(f"--answers has an empty name; `{listing}` lists the models")
         matches = [folder for folder, name in names.items() if reference in (folder, name)]
         if not matches:
             hint = did_you_mean(reference, [*names, *names.values()])
-            raise InputError(f"the store has no answers of {reference!r}{hint}; `rolleval prune --dry-run` lists all")
+            raise InputError(f"the store has no answers of {reference!r}{hint}; `{listing}` lists all")
         if len(matches) > 1:
             raise InputError(
                 f"{counted(len(matches), 'model')} are called {reference}. Give one of: {' '.join(matches)}"

@@ -17,7 +17,7 @@ _NOT_FOR_A_RERUN = {"fresh", "store", "mlflow", "tensorboard", "wandb"}
 def command_of(run: Run) -> str:
     """Return the command that reproduces a run. It names the run's store, so it asks nothing again."""
     retry = run.manifest.retry
-    if retry:
+    if retry and not run.manifest.bundled_scoring:
         stated = {"only": ",".join(retry.only), "matching": retry.matching, "max_tokens": retry.max_tokens}
         flags = [word for name, value in stated.items() if value for word in _flag(name, value)]
         return shlex.join(["rolleval", "retry", retry.run_id, *flags, "--store", run.result.store])

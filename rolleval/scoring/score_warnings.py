@@ -281,6 +281,8 @@ def _causes(run: Run, result: BenchmarkResult, symptoms: Symptoms) -> Iterator[s
     """Name the likely causes of samples without a readable answer, each with its remedy."""
     manifest = run.manifest
     retry = runs.command_for("retry", run.id, run.store.uri)
+    # An imported run has no endpoint to ask again.
+    can_retry = not manifest.bundled_scoring
     unexplained = result.unparsed - symptoms.empty - symptoms.only_reasoning
     if symptoms.looping:
         yield f"In {symptoms.looping:,} the model repeats itself without end, which more tokens would hardly change."
@@ -289,18 +291,23 @@ def _causes(run: Run, result: BenchmarkResult, symptoms: Symptoms) -> Iterator[s
         other = "other " if symptoms.looping else ""
         yield f"The {other}truncated replies ran into {option_name('max_tokens')} (now {limit}) or the model's context."
         command = f"`{retry} --only truncated --max-tokens {2 * limit}` asks just those again."
-        yield for_the_reader(command, f"Start a new run with more. In a terminal, {command}")
+        if can_retry:
+            yield for_the_reader(command, f"Start a new run with more. In a terminal, {command}")
     canned = symptoms.canned_text()
     if canned:
         unexplained -= canned[1]
         yield (
             f"{canned[1]:,} replies are one canned text, “{excerpt(canned[0], 120)}”, which may be the endpoint's "
-            f"and not the model's. `{retry} --matching TEXT` asks just those again."
+            "and not the model's."
         )
+        if can_retry:
+            yield f"`{retry} --matching TEXT` asks just those again."
     if symptoms.only_reasoning:
         yield _only_reasoning(symptoms)
     if symptoms.empty:
-        yield f"The reply is empty in {symptoms.empty:,}. `{retry} --only empty` asks just those again."
+        yield f"The reply is empty in {symptoms.empty:,}."
+        if can_retry:
+            yield f"`{retry} --only empty` asks just those again."
     if unexplained and manifest.settings.method == "letters":
         yield "In the unparsed ones, no letter was among the likeliest tokens that the endpoint listed."
     elif unexplained:

@@ -198,7 +198,7 @@ class AnswerFiles:
 
     def _handle_damage(self, path: str, reason: str) -> None:
         if self._on_damage == "raise":
-            raise DamagedFileError(self.store.locate(path), reason)
+            raise DamagedFileError(self.store.locate(path), reason, self.store.uri)
         if self._on_damage == "set aside":
             self.store.set_aside(path, blank=parquet.encode(parquet.ANSWERS.empty_table()))
         fate = "will be set aside" if self._on_damage == "report" else "has been moved to damaged/"

@@ -55,7 +55,7 @@ class Store:
 
     def __init__(self, location: str, imported_run: str | None = None) -> None:
         self.uri = absolute_location(location)
-        self._imported_run = imported_run
+        self.imported_run = imported_run
         self.set_aside_paths: list[str] = []
         """The damaged files that this process has moved to `damaged/`."""
         self._is_remote = is_remote(self.uri)
@@ -65,23 +65,23 @@ class Store:
 
     def __reduce__(self) -> tuple[type["Store"], tuple[str, str | None]]:
         """Pickle only the location, so that another process makes connections of its own."""
-        return Store, (self.uri, self._imported_run)
+        return Store, (self.uri, self.imported_run)
 
     def as_seen_by(self, imported_run: str | None) -> "Store":
         """Return the store with an imported run's rows and answers in the place of its own, or with its own again.
 
         So all code can work on an imported run, and none can mix its answers with those of another.
         """
-        if imported_run == self._imported_run:
+        if imported_run == self.imported_run:
             return self
         view = copy.copy(self)
-        view._imported_run = imported_run
+        view.imported_run = imported_run
         return view
 
     def real_path(self, path: str) -> str:
         """Return where a file lies under the root."""
-        if self._imported_run and path.partition("/")[0] in _APART_FOR_AN_IMPORT:
-            return f"{IMPORTED}/{self._imported_run}/{path}"
+        if self.imported_run and path.partition("/")[0] in _APART_FOR_AN_IMPORT:
+            return f"{IMPORTED}/{self.imported_run}/{path}"
         return path
 
     def locate(self, path: str) -> str:
@@ -263,7 +263,7 @@ class Store:
         try:
             return None if content is None else kind.model_validate_json(content)
         except ValidationError as error:
-            raise DamagedFileError(self.locate(path), error.errors()[0]["msg"]) from None
+            raise DamagedFileError(self.locate(path), error.errors()[0]["msg"], self.uri) from None
 
     def _do(self, verb: str, path: str, request: Callable[[], T]) -> T:
         with self._explained(verb, path):

@@ -252,6 +252,8 @@ SPOILT = [
     ("lacks rows", lambda: change_lines("rows.jsonl", lambda lines: lines[:-1])),
     ("more rows", lambda: change_lines("rows.jsonl", lambda lines: [*lines, lines[0]])),
     ("lacks answers", lambda: change_lines("answers.jsonl", lambda lines: lines[1:])),
+    ("more answers", lambda: change_lines("answers.jsonl", lambda lines: [lines[0]] * 100)),
+    ("placeholders", lambda: change_header("manifest.protocol.tasks.s", {"template": "{A}" * 101})),
     ("out of place", lambda: with_first("answers.jsonl", subset="../../x")),
     ("answers.jsonl, line 1: answer.reply", lambda: with_first_answer(reply=[1])),
     ("damaged", lambda: with_first_answer(created_at=10**30)),
