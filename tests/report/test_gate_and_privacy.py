@@ -59,6 +59,17 @@ def test_protocols_compare_by_what_they_sent(private, endpoint, command):
     assert "Better: +100.0" in reread
 
 
+def test_a_bundle_is_the_baseline_of_another_prompt(private, command, cli, tmp_path):
+    command("export", private(name="main"), "--format", "bundle", "--output", "main.zip")
+    elsewhere = tmp_path / "elsewhere"
+    cli("import", "main.zip", "--store", elsewhere)
+    Path("hard.toml").write_text('[tasks.mine]\nprompt_template = "Think hard. {question} {options}"')
+    hard = private(protocol="hard.toml", store=elsewhere)
+    comment = cli("compare", "main", hard, "--fail-if-worse", 0.9, "--format", "markdown", "--store", elsewhere).stdout
+    assert comment.startswith("## rolleval: passed")
+    assert "sent another prompt for 20 of 20 shared rows" in comment
+
+
 def test_a_prompt_that_changes_only_some_rows_is_tested(evaluate, store):
     compared = rolleval.compare(evaluate().run_id, evaluate(protocol="evalscope").run_id, store=store)
     overall = compared.runs[1].differences[FULL]
