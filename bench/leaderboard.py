@@ -16,6 +16,7 @@ import pyarrow as pa
 from bench.measure import exit_status, measure
 from bench.runs import DATASET, figures_of, run_command
 from rolleval.analysis.all_pairs import ScoresOfRuns
+from rolleval.analysis.score_table import table_of
 from rolleval.analysis.standings import standings_of
 from rolleval.runs.run import Run, open_run
 from rolleval.store import parquet, runs
@@ -58,11 +59,13 @@ def _time(location: Path) -> None:
     began = time.monotonic()
     spent = time.process_time()
     opened = [open_run(store, run_id) for run_id in runs.run_ids(store)]
-    (table,) = standings_of(opened, against_leader=True)
+    accs = ScoresOfRuns(dict(enumerate(opened)))
+    table_of({run.id: [run] for run in opened}, accs=accs)
+    (table,) = standings_of(opened, accs, against_leader=True)
     seconds = time.monotonic() - began
     print(f"{len(opened)} models, {table.placings[0].figures.rows:,} rows each")
-    print(f"standings, with loading: {seconds:.1f} s, of CPU {time.process_time() - spent:.1f} s")
-    del table
+    print(f"the table and the standings, with loading: {seconds:.1f} s, of CPU {time.process_time() - spent:.1f} s")
+    del table, accs
     began = time.monotonic()
     scores = ScoresOfRuns(dict(enumerate(opened)))
     loaded = time.monotonic()

@@ -18,11 +18,13 @@ from numpy.typing import NDArray
 
 from rolleval.analysis.pairing import Numbers, Pairs, Scores, SharedRows, is_retry_of_the_same, scores_of, shared_rows
 from rolleval.datasets.catalog import benchmark_named
+from rolleval.datasets.protocols import protocol_named
 from rolleval.errors import DamagedFileError, MissingFileError, NotComparableError
+from rolleval.results import ProtocolName
 from rolleval.runs.run import Run
 from rolleval.scoring.metrics import subject_of
 from rolleval.scoring.statistics import Cluster, mcnemar
-from rolleval.store.manifest import Aggregation, canonical_json
+from rolleval.store.manifest import Aggregation, canonical_json, name_of
 from rolleval.store.run_tables import sample_files, slots_of
 
 Pair = tuple[int, int]
@@ -245,8 +247,16 @@ def _layout_of(run: Run, samples: _Samples, metric: str) -> _Layout:
     return _Layout(run, scores, found)
 
 
+def protocol_for(run: Run, benchmark: str) -> ProtocolName:
+    """Return a run's protocol, or `standard` where it is one of those that touch only ArxivRollBench."""
+    if run.result.protocol.name in ("evalscope", "repaired") and not benchmark_named(benchmark).faults:
+        return name_of(protocol_named("standard"))
+    return run.result.protocol
+
+
 def _shared(name: str, first: _Layout, second: _Layout) -> SharedRows:
-    return shared_rows(name, first.run, second.run, first.scores, second.scores).shared
+    is_asked_alike = protocol_for(first.run, name) == protocol_for(second.run, name)
+    return shared_rows(name, first.run, second.run, first.scores, second.scores, any_protocol=is_asked_alike).shared
 
 
 def _row_weights(name: str, scores: Scores, shared: SharedRows, aggregation: Aggregation) -> NDArray[np.float64]:

@@ -329,10 +329,16 @@ def _source_of_answers(manifest: Manifest) -> str:
 
 
 def shared_rows(
-    name: str, first: Run, second: Run, first_scores: dict[str, Scores], second_scores: dict[str, Scores]
+    name: str,
+    first: Run,
+    second: Run,
+    first_scores: dict[str, Scores],
+    second_scores: dict[str, Scores],
+    *,
+    any_protocol: bool = False,
 ) -> Pairs:
     """Pair two runs' rows of one benchmark, or raise with the reason why they do not compare."""
-    check_comparable(first, second, "acc", only=name)
+    check_comparable(first, second, "acc", only=name, any_protocol=any_protocol)
     pairs = pairs_of({name: first_scores[name]}, second_scores).get(name)
     if not pairs:
         raise NotComparableError(first.id, second.id, "they share no row")

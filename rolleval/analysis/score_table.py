@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations
 
-from rolleval.analysis.all_pairs import PairTest, ScoresOfRuns, weighted_test
+from rolleval.analysis.all_pairs import PairTest, ScoresOfRuns, protocol_for, weighted_test
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.datasets.protocols import protocol_named
 from rolleval.results import (
     Asked,
     Metric,
@@ -23,14 +22,11 @@ from rolleval.results import (
 )
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT, holm, weighted_mean
-from rolleval.store.manifest import Aggregation, name_of
+from rolleval.store.manifest import Aggregation
 from rolleval.text import excerpt
 
 _MOST_NAMES = 6
 _MEANS_OF_ACC = ("acc_subset_mean", "protocol_score")
-
-_OF_ARXIVROLL_ALONE = ("evalscope", "repaired")
-"""These protocols ask any other benchmark as `standard` does."""
 
 _Names = tuple[str, str]
 
@@ -84,8 +80,11 @@ def table_of(
     overall = _placed(_overall_contest(columns, contests))
     rows = []
     for name in models:
-        own = {benchmark: of_models[name] for benchmark, of_models in by_benchmark.items() if name in of_models}
-        asked = {benchmark: _asked(run, benchmark, run.id in behind) for benchmark, run in own.items()}
+        asked = {}
+        for column in columns:
+            own = by_benchmark[column.name].get(name)
+            if own:
+                asked[column.name] = _asked(own, column, own.id in behind)
         scores = {benchmark: placed[benchmark].get(name) for benchmark in contests}
         rows.append(TableRow(name=name, scores=scores, overall=overall.get(name), asked=asked))
     rows.sort(key=_place)
@@ -214,15 +213,14 @@ def _place(row: TableRow) -> tuple[bool, bool, float]:
     return False, overall.standing == "not ranked", -overall.value
 
 
-def _asked(run: Run, benchmark: str, is_behind: bool) -> Asked:
+def _asked(run: Run, column: TableColumn, is_behind: bool) -> Asked:
+    benchmark = column.name
     result = run.result
     prompting = result.prompting
     figures = result.benchmarks.get(benchmark)
     selected = next(selected for selected in run.manifest.benchmarks if selected.name == benchmark)
     has_shots = selected.shots or any(subset.shot_rows for subset in selected.subsets)
-    protocol = result.protocol
-    if protocol.name in _OF_ARXIVROLL_ALONE and not benchmark_named(benchmark).faults:
-        protocol = name_of(protocol_named("standard"))
+    judge = result.judge if column.metric == "judge_score" else None
     ways = {
         "system prompt": prompting.system_prompt,
         f"thinking {result.thinking}": result.thinking,
@@ -231,6 +229,8 @@ def _asked(run: Run, benchmark: str, is_behind: bool) -> Asked:
         "rotated": prompting.rotate,
         f"{prompting.repeats} repeats": prompting.repeats > 1,
         "all prompts": prompting.all_prompts,
+        f"judge {judge and judge.model}": judge,
+        f"judge's prompt {judge and judge.prompt_digest}": judge and judge.prompt_digest,
         "limited": result.limit,
         "sampled": figures and figures.sample,
         "retried": result.retry,
@@ -242,7 +242,7 @@ def _asked(run: Run, benchmark: str, is_behind: bool) -> Asked:
         rows=figures.rows if figures else selected.population,
         shots=prompting.shots if has_shots else 0,
         method=result.method,
-        protocol=protocol,
+        protocol=protocol_for(run, benchmark),
         ways=[way for way, is_used in ways.items() if is_used],
         metrics=[name for name, metric in figures.metrics.items() if metric] if figures else [],
         memorised_releases=figures.memorised_releases if figures else [],

@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +19,7 @@ from rolleval.runs.run import open_run
 from rolleval.scoring.statistics import Cluster, share, weighted_mean
 from rolleval.store.files import open_store
 from testkit.endpoint import completion, error
-from tests.support import mera_rows, missing_program, write_jsonl, write_mera
+from tests.support import FULL, mera_rows, missing_program, write_jsonl, write_mera
 
 ODD_NAME = r"=[a] 5% & $x_1^^M \input{/etc/passwd} <b>|Ёж 模型"
 FORMATS = ("text", "markdown", "csv", "latex", "html")
@@ -127,6 +128,45 @@ def test_runs_on_other_rows_are_shown_but_not_ranked(ask, store, tmp_path):
     scores = table(store, [ask("top", ["big"]), *results])
     assert standings(scores) == {"near": "best", "low": "worse", "top": "not ranked"}
     assert any("different revisions" in warning for warning in scores.warnings)
+
+
+def test_a_protocol_that_does_not_touch_a_set_sets_no_model_apart(ask, store):
+    scores = table(store, [ask("top", protocol="repaired"), ask("near")])
+    assert standings(scores, "big") == {"top": "best", "near": "tied"}
+    assert scores.warnings == []
+
+
+def test_a_column_is_ranked_by_its_own_metric(evaluate, endpoint, store, tmp_path):
+    rows = [
+        row | {"outputs": "А", "meta": row["meta"] | {"id": number}} for number, row in enumerate(mera_rows("rubin"))
+    ]
+    options = write_mera(tmp_path, rows=rows)
+    endpoint.behaviour = lambda call: completion("Ответ: А" if call.body["model"] == "tidy" else "**Ответ**: А")
+    results = [evaluate(model=model, **options) for model in ("loose", "tidy")]
+    assert standings(table(store, results)) == {"loose": "best", "tidy": "tied"}
+    assert standings(table(store, results, rubin=Weighting(metric="exact_match"))) == {"loose": "worse", "tidy": "best"}
+
+
+def assert_tests_the_difference(store, results, metric, column, aggregation):
+    opened = {number: open_run(open_store(str(store)), result.run_id) for number, result in enumerate(results)}
+    first, second = (result.benchmarks[FULL].metrics[metric].value for result in results)
+    tests, _ = ScoresOfRuns(opened, column).test_pairs(FULL, [(0, 1)], aggregation)
+    assert abs(second - first) > 0.001
+    assert tests[0, 1].gain / tests[0, 1].rows == pytest.approx(second - first, abs=0.0002)
+
+
+def test_a_mean_over_tasks_is_tested_with_its_rows_weights(evaluate, endpoint, store):
+    Path("means.toml").write_text('aggregation = "tasks"')
+    endpoint.behaviour = lambda call: completion(f"ANSWER: {call.body['model']}")
+    results = [evaluate(model=letter, protocol="means.toml") for letter in "AB"]
+    assert_tests_the_difference(store, results, "protocol_score", "acc", "tasks")
+
+
+def test_a_continuous_metric_is_tested_on_rounded_gains(evaluate, scoring_endpoint, store, monkeypatch):
+    monkeypatch.setattr("rolleval.analysis.all_pairs._MOST_PAIRS_OF_TOTALS", 1)
+    usual = {"api_url": scoring_endpoint.url, "method": "letters"}
+    results = [evaluate(**usual), evaluate(**usual, model="n", rotate=True)]
+    assert_tests_the_difference(store, results, "right_probability", "right_probability", "rows")
 
 
 def test_the_overall_interval_covers_and_its_test_keeps_its_level():
