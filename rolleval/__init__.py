@@ -29,11 +29,20 @@ if TYPE_CHECKING:
     from rolleval.config import RunConfig, TaskConfig
     from rolleval.datasets.multiple_choice import Item, MultipleChoice
     from rolleval.errors import InputError, RollevalError
-    from rolleval.results import BenchmarkResult, GroupResult, Metric, PickResult, RunSummary, WrittenPrompts
+    from rolleval.results import (
+        BenchmarkResult,
+        CardResult,
+        GroupResult,
+        Metric,
+        PickResult,
+        RunSummary,
+        WrittenPrompts,
+    )
 
 __all__ = [
     "Audit",
     "BenchmarkResult",
+    "CardResult",
     "Comparison",
     "Contamination",
     "DoubtfulKeys",

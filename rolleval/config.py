@@ -8,12 +8,14 @@ import json
 import math
 import os
 import re
+import zlib
 from calendar import monthrange
 from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 from urllib.parse import parse_qsl, urlsplit, urlunsplit
 
@@ -27,6 +29,7 @@ from pydantic import (
     SecretStr,
     StringConstraints,
     ValidationError,
+    model_validator,
 )
 
 from rolleval.errors import InputError, did_you_mean
@@ -35,6 +38,8 @@ DEFAULT_MAX_TOKENS = 8192
 MODEL_KEY_VARIABLE = "ROLLEVAL_API_KEY"
 JUDGE_KEY_VARIABLE = "ROLLEVAL_JUDGE_API_KEY"
 BUILT_IN_PROTOCOLS = ("standard", "evalscope", "repaired", "lm-eval", "lm-eval-mmlu")
+WAYS_OF_ASKING = {"shots", "method", "protocol"}
+"""A benchmark may have its own value for each of these, while a run has only one."""
 
 Hub = Literal["huggingface", "modelscope"]
 ColumnRole = Literal[
@@ -67,6 +72,50 @@ def _split_names(value: Any) -> Any:
         return value
     names = (name for item in items for name in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", item))
     return list(dict.fromkeys(name.lower() for name in names))
+
+
+def with_files_named(values: Mapping[str, Any], folder: str = "") -> dict[str, Any]:
+    """Give each file among `datasets` a name, and list it in `data`. A relative path is looked for in `folder`."""
+    items = values.get("datasets")
+    data = values.get("data", {})
+    items = [items] if isinstance(items, str | os.PathLike) else items
+    if not isinstance(items, list | tuple) or not isinstance(data, dict):
+        return dict(values)
+    words: list[str] = []
+    for item in map(_path_as_text, items):
+        if not isinstance(item, str):
+            return dict(values)
+        is_one_path = _is_location(item, folder) and os.path.exists(os.path.join(folder, item))  # noqa: PTH110, PTH118
+        words += [item] if is_one_path else re.findall(r"[^,\s]+", item)
+    names = []
+    for word in words:
+        if not _is_location(word, folder):
+            names.append(word.lower())
+            continue
+        name = _name_of_file(word)
+        if data.get(name, word) != word:
+            raise InputError(
+                f"{data[name]} and {word} would both be called {name}. Name them: --datasets a b --data a=FILE b=FILE"
+            )
+        data = data | {name: word}
+        names.append(name)
+    return {**values, "datasets": names, **({"data": data} if data else {})}
+
+
+def _is_location(word: str, folder: str) -> bool:
+    """Tell a path from a dataset's name, which has neither a slash nor an ending."""
+    is_in_a_folder = "/" in word and os.path.exists(os.path.join(folder, word))  # noqa: PTH110, PTH118 (any length)
+    return is_in_a_folder or bool(re.search(r"://|^[.~]*/|/$|\.[A-Za-z]\w*$", word))
+
+
+def _name_of_file(location: str) -> str:
+    stem = re.split("[.@]", PurePosixPath(location).name.lstrip("."))[0].lower()
+    name = re.sub(r"[^a-z0-9_-]+", "_", stem).strip("_-")[:50]
+    if not stem.isascii():
+        # Names are in Latin letters, so two files with Russian names would otherwise get the same one.
+        name = f"{name or 'set'}_{zlib.crc32(stem.encode(errors='replace')):08x}"
+    is_reserved = not name or re.match(r"sample$|sample_|verdicts_", name)
+    return f"own_{name}".rstrip("_") if is_reserved else name
 
 
 def _split_tags(value: Any) -> Any:
@@ -263,8 +312,8 @@ def _column_roles(value: Any) -> Any:
     return roles if pairs else value or {}
 
 
-def _with_folded_names(data: dict[str, str]) -> dict[str, str]:
-    return {name.strip().lower(): path for name, path in data.items()}
+def _with_folded_names(table: dict[str, Any]) -> dict[str, Any]:
+    return {name.strip().lower(): value for name, value in table.items()}
 
 
 FirstDay = Annotated[date, BeforeValidator(partial(_day, is_last=False))]
@@ -279,6 +328,7 @@ _BaseUrl = Annotated[_Text, AfterValidator(_base_url)]
 _Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
 _Headers = Annotated[list[str], BeforeValidator(_headers)]
 _RequestFields = Annotated[dict[str, Any], BeforeValidator(_request_fields)]
+_Columns = Annotated[dict[ColumnRole, list[str]], BeforeValidator(_column_roles)]
 _Price = Annotated[tuple[float, float], BeforeValidator(_price)]
 
 
@@ -352,7 +402,7 @@ class SourceOptions(Options):
     """Globs for ArxivRollBench's subsets, such as '2026a_*' or '*_cs_p'."""
     data: Annotated[dict[str, _Location], AfterValidator(_with_folded_names)] = {}
     """NAME=PATH: read a dataset from a file, a folder, s3://… or hf://OWNER/SET."""
-    columns: Annotated[dict[ColumnRole, list[str]], BeforeValidator(_column_roles)] = {}
+    columns: _Columns = {}
     """For a set of your own, ROLE=COLUMN, such as question=stem options=a,b,c answer=gold passage=doc."""
     encoding: Annotated[_Text, AfterValidator(_encoding)] | None = None
     """The encoding of your text files, such as cp1251. Default: detected."""
@@ -364,13 +414,44 @@ class SourceOptions(Options):
     """For rubin and newreasoning. The keys of test are withheld; shots has a few rows with keys."""
 
 
+class BenchmarkOptions(Options):
+    """A `[benchmarks.NAME]` table. What it leaves out is as for the model's other benchmarks."""
+
+    data: _Location | None = None
+    columns: _Columns = {}
+    shots: Count | None = Field(default=None, ge=0, le=1000)
+    method: Literal["generate", "letters", "text"] | None = None
+    protocol: _Location | None = None
+    metric: _Text = "acc"
+    """The figure that stands for the benchmark in the table of models."""
+    weight: _Number = Field(default=1.0, ge=0, le=1e9)
+    """How much the benchmark counts in the overall figure."""
+
+
 class DataConfig(SourceOptions):
     """Which rows to take, where they come from, and the store that keeps them."""
 
     datasets: Names = Field(min_length=1)
-    """Such as arxivrollbench, rubin, newreasoning or sample. `rolleval datasets` lists all."""
+    """Such as arxivrollbench, rubin or sample, or a file of your own. `rolleval datasets` lists the built-in ones."""
+    benchmarks: Annotated[dict[str, BenchmarkOptions], AfterValidator(_with_folded_names)] = {}
+    """The settings that some of the datasets have of their own. They have no flag."""
     store: _Location = Field(default_factory=default_store)
     """A folder or s3://bucket/prefix. Default: ROLLEVAL_STORE, else ./rolleval-store."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_files_named(cls, values: Any) -> Any:
+        return with_files_named(values) if isinstance(values, Mapping) else values
+
+    def options_of(self, benchmark: str) -> BenchmarkOptions:
+        """Return a benchmark's table, which may be empty. That of `sample` holds for each of the sample's three."""
+        of_the_sample = self.benchmarks.get("sample") if benchmark.startswith("sample_") else None
+        return self.benchmarks.get(benchmark) or of_the_sample or BenchmarkOptions()
+
+    def for_benchmark(self, benchmark: str) -> Self:
+        """Return the config with which one benchmark's files are read."""
+        columns = self.options_of(benchmark).columns
+        return self.model_copy(update={"columns": columns}) if columns else self
 
     def with_data_of_its_datasets(self, also: Container[str] = ()) -> Self:
         """Drop the locations of other datasets, since a file may list them all while a run picks some."""

@@ -707,6 +707,19 @@ class ScoreTable(Record):
     warnings: list[str]
 
 
+class CardResult(ScoreTable):
+    """What `rolleval run` gives for several models, or for benchmarks with settings of their own."""
+
+    complete: bool
+    runs: list[RunResult]
+    """Each model has a run for each way in which its benchmarks are asked."""
+    failures: list[str]
+    """Why each model that lacks a score does."""
+    asked: int
+    dollars: float | None
+    """What the runs have been billed, as far as that is known."""
+
+
 class PublishedLine(Record):
     model: str
     run_id: str | None = None

@@ -106,7 +106,7 @@ def rows_by_label(groups: Sequence[Sequence[Run]]) -> dict[str, list[Run]]:
 
 
 def _weighting_of(run: Run, benchmark: str) -> Weighting:
-    return Weighting()
+    return Weighting(**run.config.options_of(benchmark).model_dump(include={"metric", "weight"}))
 
 
 def _contest(

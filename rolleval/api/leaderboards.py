@@ -17,6 +17,7 @@ from rolleval.report.score_table import TITLE, score_table_blocks, score_table_f
 from rolleval.report.tables import Block, Table, as_csv, as_html, as_html_page, as_latex, as_markdown
 from rolleval.report.terminal import WIDTH_IN_A_FILE, print_blocks
 from rolleval.results import ScoreTable
+from rolleval.runs.cards import card_of, rows_of_file, weightings_of
 from rolleval.runs.run import Run, open_run
 from rolleval.store import runs
 from rolleval.store.files import Store
@@ -75,6 +76,10 @@ def leaderboard(*what: Location, store: Location | None = None) -> ModelTable:
     names = opened.list("leaderboards")
     if len(references) == 1 and references[0] in names:
         return _table_of_board(opened, references[0])
+    card = card_of(opened, "latest") if references == ["latest"] else {}
+    if card:
+        weightings = weightings_of(run.config for of_model in card.values() for run in of_model)
+        return ModelTable(**dict(table_of(card, weightings)))
     try:
         found = [_newest_runs(opened, reference) for reference in references]
     except NoSuchRunError as error:
@@ -91,10 +96,24 @@ def _is_a_file(reference: str) -> bool:
 
 
 def _table_of_file(path: Path, location: Location | None) -> ModelTable:
-    from rolleval.service.watch import read_watch
+    """Return the table of a file's last `run` or of its rolls, whichever is newer, with the weights that it has now."""
+    from rolleval.service.watch import read_file
 
-    file = read_watch(path)
-    return _table_of_board(store_at(location or file.store), file.name)
+    file = read_file(path, {} if location is None else {"store": location}, needs_a_model=False)
+    store = store_at(file.store)
+    weightings = weightings_of(model.config for model in file.divided)
+    board = read_leaderboard(store, file.name)
+    rolled_at = board.updated_at if board else None
+    rows = rows_of_file(file.stores, file.name, [model.name for model in file.models], rolled_at)
+    if rows:
+        return ModelTable(**dict(table_of(rows, weightings)))
+    if not board:
+        raise InputError(
+            f"{store.uri} has no leaderboard {file.name}. `rolleval run --config` or `rolleval roll` makes one"
+        )
+    if any(model.config.benchmarks for model in file.models):
+        board = board.model_copy(update={"weightings": weightings})
+    return ModelTable(**dict(table_of_board(store, board)), board=board)
 
 
 def _table_of_board(store: Store, name: str) -> ModelTable:
@@ -106,7 +125,7 @@ def _table_of_board(store: Store, name: str) -> ModelTable:
 
 def _newest_runs(store: Store, reference: str) -> Sequence[Run]:
     """Open the newest run that a reference names, and the older ones of that name that have further benchmarks."""
-    newest = open_run(store, reference)
+    newest = open_run(store, next(runs.find_runs(store, reference)).run_id)
     found = [newest]
     covered = {selected.name for selected in newest.manifest.benchmarks}
     for manifest in runs.find_runs(store, reference):

@@ -3,9 +3,10 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import pyarrow as pa
 
@@ -14,17 +15,21 @@ from rolleval.api.reading import Location, store_at
 from rolleval.config import JudgeOptions, PickOptions, RetryOptions, RunConfig, ServerOptions, TaskConfig, validated
 from rolleval.errors import InputError
 from rolleval.exchange.evalscope import as_run_options, with_protocol_note
+from rolleval.flows.card import launch_card
 from rolleval.flows.launch import launch_rescorings, launch_run
 from rolleval.models.local.server import keeping_servers
 from rolleval.pipeline.prepare import ATTEMPT_OPTIONS, new_run, run_to_rescore, run_to_resume
 from rolleval.pipeline.retry_run import run_to_retry
 from rolleval.pipeline.runner import Runner
+from rolleval.report.card import card_result
 from rolleval.report.output_files import sink
 from rolleval.report.run_result import result_with_state
 from rolleval.report.tables import as_html
 from rolleval.report.terminal import make_console, print_blocks
-from rolleval.results import ImportSummary, PickResult, WrittenPrompts
+from rolleval.results import CardResult, ImportSummary, PickResult, WrittenPrompts
 from rolleval.runs.run import Run, open_run
+from rolleval.service.card import CardPlan, card_to_resume, draft_card, record_card
+from rolleval.service.watch import Watch, read_file, read_watch
 from rolleval.store.files import open_store
 from rolleval.store.run_tables import sample_tables
 from rolleval.text import counted
@@ -49,13 +54,33 @@ RunResult = LoadedResult
 """The name under which the package exports it."""
 
 
-def run(config: RunConfig) -> LoadedResult:
-    """Evaluate a model, asking only what the store lacks. It works inside a running event loop too.
+@overload
+def run(config: RunConfig) -> LoadedResult: ...
+
+
+@overload
+def run(config: Location | None = None, **options: Any) -> CardResult: ...
+
+
+def run(config: RunConfig | Location | None = None, **options: Any) -> LoadedResult | CardResult:
+    """Evaluate models, asking only what the store lacks. It works inside a running event loop too.
+
+    A `RunConfig` gives one run's result. A config file, options, or both give the table of models, as in
+    `run("card.toml", limit=50)` or `run(model=["a", "b"], api_url=url, datasets=["rubin"])`.
 
     Bad input raises `InputError`. A run that ends with rows missing returns with `complete` false.
     Ctrl-C saves the answers that have arrived, and then raises `KeyboardInterrupt` as usual.
     """
-    return _under_a_runner(partial(start, config))
+    if isinstance(config, RunConfig):
+        if options or config.benchmarks:
+            raise InputError("give options and `benchmarks` as keywords, without a RunConfig: run(model=…, …)")
+        return _under_a_runner(partial(start, config))
+    _check_names(options, list(RunConfig.model_fields))
+    stated = {name: value for name, value in options.items() if value is not None}
+    runner = Runner()
+    card = start_card(read_file(Path(config) if config else None, stated), runner)
+    runner.raise_caught_signal()
+    return card
 
 
 def resume(
@@ -117,7 +142,6 @@ def pick(
 ) -> PickResult:
     """Find the best of a watch file's models, in rounds that drop those which are clearly behind."""
     from rolleval.flows import commands
-    from rolleval.service.watch import read_watch
 
     options = validated(PickOptions, {"precision": precision, "max_cost": max_cost, "models": models})
     runner = Runner()
@@ -211,9 +235,31 @@ def start_bundle_import(file: Location, store: Location | None, runner: Runner) 
     return bundles.import_bundle(os.fspath(file), store_at(store).uri, runner)
 
 
-def start(config: RunConfig, runner: Runner) -> results.RunResult:
+def start(config: RunConfig, runner: Runner, listed_as: tuple[str, str] | None = None) -> results.RunResult:
     with keeping_servers(between_runs=False):
-        return launch_run(runner, partial(new_run, config))
+        return launch_run(runner, partial(new_run, config, listed_as=listed_as))
+
+
+def start_card(watch: Watch, runner: Runner) -> CardResult:
+    if watch.pools:
+        log.warning("`run` asks its models from this machine, whatever their pool.")
+    model = watch.only_run
+    if model and not model.is_pattern:
+        result = start(model.config_with_keys(), runner, watch.listing_of(model))
+        stored = open_run(open_store(result.store), result.run_id)
+        return card_result({model.row: [replace(stored, result=result)]})
+
+    def prepare() -> CardPlan:
+        plan = draft_card(watch)
+        record_card(plan, watch.name if watch.path else None)
+        return plan
+
+    return launch_card(runner, prepare)
+
+
+def resume_card(rows: Mapping[str, Sequence[Run]], options: Mapping[str, Any], runner: Runner) -> CardResult:
+    plan = card_to_resume(rows, options)
+    return launch_card(runner, lambda: plan) if any(job.is_due for job in plan.jobs) else plan.result()
 
 
 def start_resume(stored: Run, runner: Runner) -> results.RunResult:

@@ -13,8 +13,7 @@ from cyclopts import Group, Parameter
 
 from rolleval.cli.api_keys import KEY_VARIABLES
 from rolleval.cli.output import TableFormat
-from rolleval.config import DataConfig, Options, RunConfig, validated
-from rolleval.datasets.text_files import read_document, with_paths_beside
+from rolleval.config import DataConfig, Options, RunConfig
 from rolleval.errors import InputError
 
 T = TypeVar("T")
@@ -85,7 +84,10 @@ FormatFlag = Annotated[
 LeaderboardFlag = Annotated[
     str | None, Parameter(help="Place the scores in a published table: a CSV file with model, release, S, C and P.")
 ]
-ConfigFlag = Annotated[Path | None, Parameter(help="A TOML file with these flags' names as keys.")]
+ConfigFlag = Annotated[
+    Path | None,
+    Parameter(help="A TOML file with these flags' names as keys, and perhaps [[models]] and [benchmarks.NAME] tables."),
+]
 RunArgument = Annotated[str, Parameter(help="A run's id, the start of one, its name, or latest.")]
 LatestRunArgument = Annotated[str, Parameter(help="A run's id, the start of one, or its name. Default: latest.")]
 Words = Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)]
@@ -94,7 +96,6 @@ ACCESS_FLAGS = ("api_key", "api_key_command", "header", "stream")
 JUDGE_ACCESS_FLAGS = tuple(f"judge_{name}" for name in ACCESS_FLAGS)
 
 _Repeatable = Annotated[list[str] | None, Parameter(json_list=False)]
-_SWITCHES = ("json", "dry_run")
 _SPECIAL_SYNTAX: dict[str, Any] = {
     "data": Words,
     "columns": Words,
@@ -111,18 +112,19 @@ _SPECIAL_SYNTAX: dict[str, Any] = {
 
 
 def with_flags(
-    *wanted: type[Options] | str, without: type[Options] = Options
+    *wanted: type[Options] | str, without: type[Options] = Options, several: Collection[str] = ()
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Give a command a flag for each option of these groups, and for each option of a run that is named.
 
     The command receives those that the user gave in its argument `given`, and validates them itself.
+    The options in `several` take a list of values.
     """
     declared = {
         name: kind
         for item in wanted
         for kind, names in [(RunConfig, [item]) if isinstance(item, str) else (item, list(item.model_fields))]
         for name in names
-        if name not in without.model_fields
+        if name not in without.model_fields and name != "benchmarks"
     }
 
     def decorate(command: Callable[..., T]) -> Callable[..., T]:
@@ -139,7 +141,9 @@ def with_flags(
             return command(*arguments, given=given, **flags)
 
         signature = inspect.signature(command)
-        parameters = [p for p in signature.parameters.values() if p.name != "given"] + list(_parameters(declared))
+        parameters = [p for p in signature.parameters.values() if p.name != "given"] + list(
+            _parameters(declared, several)
+        )
         with_given.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         with_given.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return with_given
@@ -147,32 +151,32 @@ def with_flags(
     return decorate
 
 
-def run_config(path: Path | None, given: Mapping[str, Any]) -> tuple[RunConfig, set[str]]:
-    """Combine a config file with the flags, which override it. Also return which of `json` and `dry_run` it sets."""
-    values = with_paths_beside(path, read_document(path, "config file")) if path else {}
-    switches = {name: values.pop(name) for name in _SWITCHES if name in values}
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise InputError(f"{path}: {name} must be true or false")
-    locations = {name: f"{path}: {name}" for name in values if name not in given}
-    combined = {**values, **given}
-    file_data = values.get("data")
-    if isinstance(file_data, dict):
-        combined["data"] = {name.strip().lower(): where for name, where in file_data.items()} | given.get("data", {})
-    config = validated(RunConfig, combined, locations)
-    if "datasets" in given:
-        config = config.with_data_of_its_datasets(also=given.get("data", {}))
-    return config, {name for name, value in switches.items() if value}
+def run_config(path: Path | None, given: Mapping[str, Any]) -> tuple[RunConfig, Collection[str]]:
+    """Read the settings of a command that makes a single run. Also return which of `json` and `dry_run` a file sets."""
+    from rolleval.runs.division import as_one_run
+    from rolleval.service.watch import read_file
+
+    watch = read_file(path, given)
+    if len(watch.models) > 1:
+        raise InputError(
+            f"this command takes one model, and {path} has {len(watch.models)}. Choose one with --model or, for "
+            "`merge`, give its run's id"
+        )
+    return as_one_run(watch.models[0].config_with_keys()), watch.switches
 
 
-def _parameters(declared: Mapping[str, type[Options]]) -> Iterator[inspect.Parameter]:
+def _parameters(declared: Mapping[str, type[Options]], several: Collection[str]) -> Iterator[inspect.Parameter]:
     for name, kind in declared.items():
         field = kind.model_fields[name]
         group = _group_of(name, kind)
         words = field.description or ""
         if type(field.default) in (str, int, float):
             words += f" Default: {field.default}."
-        hint = Annotated[_SPECIAL_SYNTAX.get(name) or _flag_type(field.annotation), Parameter(help=words, group=group)]  # type: ignore[valid-type]
+        syntax = _SPECIAL_SYNTAX.get(name) or _flag_type(field.annotation)
+        if name in several:
+            words += " Several are evaluated side by side."
+            syntax = Words
+        hint = Annotated[syntax, Parameter(help=words, group=group)]  # type: ignore[valid-type]
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
 
 

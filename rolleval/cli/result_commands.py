@@ -17,14 +17,16 @@ from rolleval.cli.flags import FormatFlag, JsonFlag, LatestRunArgument, Leaderbo
 from rolleval.errors import InputError
 from rolleval.pipeline.answering.lost_answers import lost_usage
 from rolleval.report.cells import plain_percent, protocol_on, with_finding
-from rolleval.report.run_result import incomplete_notice, result_figures, result_with_state
+from rolleval.report.run_result import incomplete_notice, result_blocks, result_figures, result_with_state
 from rolleval.report.states import process_table, state_line
-from rolleval.report.tables import Table
+from rolleval.report.tables import Gap, Table
 from rolleval.report.terminal import say, terminal_table
 from rolleval.results import RunState, RunSummary
+from rolleval.runs.cards import card_of, open_runs
 from rolleval.runs.run import Run, open_run
 from rolleval.store import runs as stored_runs
 from rolleval.store.attempts import current_result
+from rolleval.store.files import Store
 from rolleval.text import dollars_or_dash, excerpt, printable
 
 ScoringFlag = Annotated[str, Parameter(help="An earlier scoring's id, or the start of one. Default: the newest.")]
@@ -82,7 +84,10 @@ def show(
     Exit status: 0 if the run is complete, 1 if not.
     """
     format = output.format_of(format, json)
-    opened = open_run(reading.store_at(store), run, scoring=scoring)
+    home = reading.store_at(store)
+    if not (scoring or leaderboard) and card_of(home, run):
+        return _show_card(home, run, format, follows=follow)
+    opened = open_run(home, run, scoring=scoring)
     if follow:
         with suppress(KeyboardInterrupt):
             _follow(opened)
@@ -109,6 +114,32 @@ def show(
     if format == "csv" and not result.complete:
         say(output.notices, incomplete_notice(result), "yellow")
     return output.COMPLETE if result.complete else output.INCOMPLETE
+
+
+def _show_card(store: Store, reference: str, format: output.TableFormat, *, follows: bool) -> int:
+    """Show the table of the runs that one command has made. For a single model, its runs come first, in full."""
+    from rolleval.cli.run_commands import present_card
+    from rolleval.report.card import advice_on_a_card, card_result
+    from rolleval.report.score_table import score_table_blocks, score_table_figures
+
+    with suppress(KeyboardInterrupt):
+        while follows:
+            running = [run for run in open_runs(store, reference) if run.result.state == "running"]
+            if not running:
+                break
+            _follow(running[0])
+            # The model's next run takes a moment to begin.
+            time.sleep(_FOLLOW_SECONDS)
+    card = card_result(card_of(store, reference))
+    if format == "text" and len(card.table) == 1 and len(card.runs) > 1:
+        for result in card.runs:
+            output.print_tables([*result_blocks(result), Gap()])
+    if format == "text" or format == "json":
+        return present_card(card, as_json=format == "json", advice=advice_on_a_card(card, reference, store.uri))
+    output.print_in_format(format, score_table_blocks(card), score_table_figures(card))
+    for text in [*(card.warnings if format == "csv" else ()), *card.failures]:
+        say(output.notices, f"Warning: {text}", "yellow")
+    return output.COMPLETE if card.complete else output.INCOMPLETE
 
 
 def leaderboard(

@@ -39,13 +39,18 @@ from rolleval.config import (
 from rolleval.errors import InputError
 from rolleval.models.local.checkpoints import SETTLE_SECONDS, check_pattern_options, is_pattern, require_checkpoints
 from rolleval.pipeline.cluster.slurm_options import SlurmOptions
-from rolleval.report.checks import preview_blocks
+from rolleval.report.checks import preview_blocks, previews_blocks
+from rolleval.report.run_result import result_blocks
+from rolleval.report.tables import Gap
 from rolleval.report.terminal import say
-from rolleval.results import RunResult
+from rolleval.results import CardResult, RunResult
+from rolleval.runs.cards import card_of
 from rolleval.store.files import open_store
+from rolleval.store.runs import command_for
 
 if TYPE_CHECKING:
     from rolleval.pipeline.runner import Runner
+    from rolleval.service.watch import Watch
 
 _Annotate = Callable[[RunResult], RunResult]
 
@@ -55,7 +60,7 @@ _ApiUrlFlag = Annotated[
 ]
 
 
-@with_flags(RunConfig)
+@with_flags(RunConfig, several=["model"])
 def run(
     *,
     given: Given,
@@ -63,16 +68,80 @@ def run(
     dry_run: DryRunFlag = False,
     json: JsonFlag = False,
 ) -> int:
-    """Evaluate a model, asking only for the answers that the store lacks.
+    """Evaluate models on benchmarks, asking only for the answers that the store lacks.
 
     Exit status: 0 complete, 1 incomplete, 2 bad input.
     """
-    settings, switches = run_config(config, given)
-    return run_or_preview(settings, dry_run or "dry_run" in switches, json or "json" in switches)
+    from rolleval.service.watch import read_file
+
+    watch = read_file(config, given)
+    dry_run = dry_run or "dry_run" in watch.switches
+    json = json or "json" in watch.switches
+    model = watch.only_run
+    if model and (dry_run or model.config.part or not watch.is_a_card):
+        return run_or_preview(model.config_with_keys(), dry_run, json, listed_as=watch.listing_of(model))
+    return _preview_card(watch, json) if dry_run else _run_card(watch, json)
+
+
+def _run_card(watch: "Watch", as_json: bool) -> int:
+    from rolleval.api.running import start_card
+
+    with command_runner() as runner:
+        card = start_card(watch, runner)
+    advice = "The same command asks only what is missing."
+    if any(model.config.fresh or model.config.judge_fresh for model in watch.models):
+        advice = f"The same command would ask all anew. To go on: {command_for('resume', 'latest', watch.store)}"
+    return present_card(card, as_json=as_json, advice=advice)
+
+
+def present_card(card: CardResult, *, as_json: bool, advice: str) -> int:
+    """Print the runs of several models and their table. A card of one run also has all that a run prints."""
+    from rolleval.report.card import card_blocks
+    from rolleval.report.score_table import score_table_blocks
+
+    only = card.runs[0] if len(card.runs) == 1 and len(card.table) == 1 else None
+    if as_json:
+        document = card.model_dump(mode="json")
+        if only:
+            document = only.model_dump(mode="json") | document | {"warnings": [*only.warnings, *card.warnings]}
+        output.print_json(document)
+        for warning in dict.fromkeys(text for result in card.runs for text in result.warnings):
+            say(output.notices, f"Warning: {warning}", "yellow")
+    elif only:
+        output.print_tables([*result_blocks(only), Gap(), *score_table_blocks(card)])
+    else:
+        output.print_tables(card_blocks(card))
+    if card.complete:
+        return output.COMPLETE
+    sys.stdout.flush()
+    for failure in card.failures:
+        say(output.notices, f"Incomplete: {failure}", "bold yellow")
+    say(output.notices, advice, "bold yellow")
+    return output.INCOMPLETE
+
+
+def _preview_card(watch: "Watch", as_json: bool) -> int:
+    from rolleval.service.card import draft_card
+
+    plan = draft_card(watch)
+    previews = plan.previews()
+    if as_json:
+        output.print_json(previews.model_dump(mode="json"))
+    else:
+        first_row = next(job.row for job in plan.jobs if job.run)
+        for job in plan.jobs:
+            if job.model and job.run and job.row == first_row:
+                output.print_tables([*preview_blocks(previews.models[job.model.name]), Gap()])
+        output.print_tables(previews_blocks(previews))
+    return output.INCOMPLETE if previews.failures else output.COMPLETE
 
 
 def run_or_preview(
-    settings: RunConfig, is_dry_run: bool, as_json: bool, annotated: _Annotate = lambda result: result
+    settings: RunConfig,
+    is_dry_run: bool,
+    as_json: bool,
+    annotated: _Annotate = lambda result: result,
+    listed_as: tuple[str, str] | None = None,
 ) -> int:
     from rolleval.api.running import start
     from rolleval.pipeline.dry_run import preview
@@ -82,7 +151,7 @@ def run_or_preview(
     if is_series and not is_dry_run:
         return _run_checkpoints(settings, as_json)
     if not is_dry_run:
-        return run_and_print(partial(start, settings), as_json, annotated)
+        return run_and_print(partial(start, settings, listed_as=listed_as), as_json, annotated)
     if is_series:
         check_pattern_options(settings)
         newest, *others = require_checkpoints(settings.model, SETTLE_SECONDS).whole
@@ -122,13 +191,23 @@ def resume(
     store: StoreFlag = None,
     json: JsonFlag = False,
 ) -> int:
-    """Go on with an incomplete run, on the rows and with the settings that it began with."""
-    from rolleval.api.running import start_resume
+    """Go on with an incomplete run, on the rows and with the settings that it began with.
+
+    After a run of several models, latest stands for all of them, under their one cap.
+    """
+    from rolleval.api.running import resume_card, start_resume
     from rolleval.pipeline.prepare import run_to_resume
+    from rolleval.report.card import advice_on_a_card
 
     if api_url:
         given["api_url"] = api_url
-    stored = run_to_resume(open_store(store or default_store()), run, given)
+    opened = open_store(store or default_store())
+    rows = card_of(opened, run)
+    if rows:
+        with command_runner() as runner:
+            card = resume_card(rows, given, runner)
+        return present_card(card, as_json=json, advice=advice_on_a_card(card, run, opened.uri))
+    stored = run_to_resume(opened, run, given)
     return run_and_print(partial(start_resume, stored), json)
 
 

@@ -15,6 +15,7 @@ from rolleval.report.states import state_line
 from rolleval.report.tables import Table
 from rolleval.report.terminal import say
 from rolleval.results import Pruning
+from rolleval.runs.cards import manifests_of
 from rolleval.runs.listing import listed_run
 from rolleval.runs.run import open_run
 from rolleval.store import attempts, runs
@@ -36,7 +37,7 @@ def stop(
 ) -> None:
     """Stop a run from any machine. It waits for the replies in flight and saves them, and can be resumed."""
     opened = store_at(store)
-    manifests = [runs.find_run(opened, run)] if run == "latest" else list(runs.find_runs(opened, run))
+    manifests = manifests_of(opened, run) if run == "latest" else list(runs.find_runs(opened, run))
     found = ((manifest, attempts.active_heartbeats(opened, manifest.run_id)) for manifest in manifests)
     manifest, active = next((pair for pair in found if pair[1]), (manifests[0], []))
     run_id = manifest.run_id

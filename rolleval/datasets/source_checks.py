@@ -101,7 +101,7 @@ def _look_at(
     sighting.offered.update([*offer, *earlier] if benchmark.layout.has_subsets else [])
     for subset in matching(offer, patterns):
         try:
-            pinned[subset] = pin(store, benchmark, split, subset, offer[subset](), config)
+            pinned[subset] = pin(store, benchmark, split, subset, offer[subset](), config.for_benchmark(benchmark.name))
         except HubUnavailableError as error:
             # Each further subset would be waited for just as long.
             sighting.failures.append(f"{benchmark.name}: {error}")

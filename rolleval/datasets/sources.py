@@ -45,7 +45,7 @@ def chosen_benchmarks(config: DataConfig) -> list[Benchmark]:
     benchmarks = [
         benchmark
         for name in config.datasets
-        for benchmark in catalog.benchmarks_of(name, may_be_own_set=_is_own_set(config, name))
+        for benchmark in catalog.benchmarks_of(name, may_be_own_set=is_own_set(config, name))
     ]
     for name in config.data:
         if name in catalog.SAMPLE_SUMMARIES:
@@ -133,7 +133,7 @@ def hub_offer(benchmark: Benchmark, split: str, hub: Hub) -> tuple[Hub, Offer]:
     return "huggingface", huggingface.offer(benchmark, split)
 
 
-def _is_own_set(config: DataConfig, name: str) -> bool:
+def is_own_set(config: DataConfig, name: str) -> bool:
     if name in catalog.DATASETS or name in config.data:
         return name in config.data
     return "/" not in name and datasets.read_listing(Store(config.store), name, "test") is not None
@@ -183,7 +183,7 @@ class _Source:
         self._split = split_of(benchmark, config.split)
         self._patterns = config.subsets if benchmark.layout.has_subsets else []
         self._refresh = refresh
-        self._options = config
+        self._options = config.for_benchmark(benchmark.name)
         self._hub = config.hub
         self._location = files_of(benchmark, config)
         self._listing = None if self._location else datasets.read_listing(store, benchmark.name, self._split)
@@ -348,7 +348,8 @@ def check_before_pinning(config: RunConfig, protocol: Protocol) -> None:
         raise InputError(f"--constrain would give replies that the answer patterns of {protocol.name} do not read")
     if not protocol.tasks:
         return
-    known = (task for name in (*dataset_names(), *config.datasets) for task in benchmark_named(name).tasks or [name])
+    names = (*dataset_names(), *config.datasets, *config.benchmarks)
+    known = (task for name in names for task in benchmark_named(name).tasks or [name])
     unknown = sorted(set(protocol.tasks).difference(known))
     if unknown:
         raise InputError(f"{config.protocol}: tasks.{unknown[0]} is neither s, c or p, nor another dataset's name")
@@ -439,7 +440,7 @@ def _shots(store: Store, config: RunConfig, pinned: PinnedBenchmark) -> PinnedSu
 
 def _own_shots(store: Store, config: RunConfig, pinned: PinnedBenchmark) -> PinnedSubset | None:
     name = pinned.benchmark.name
-    shots = own_shots(store, config, pinned.benchmark)
+    shots = own_shots(store, config.for_benchmark(name), pinned.benchmark)
     if shots is None:
         return None
     scored = pinned.subsets[0]
@@ -459,7 +460,10 @@ def _own_shots(store: Store, config: RunConfig, pinned: PinnedBenchmark) -> Pinn
 
 def _check_templates(store: Store, config: RunConfig, protocol: Protocol, chosen: Sequence[SelectedBenchmark]) -> None:
     examples = {benchmark_named(b.name).task_of(s.name): (b.name, s) for b in chosen for s in b.subsets}
-    if protocol.tasks and protocol.name not in BUILT_IN_PROTOCOLS and examples.keys().isdisjoint(protocol.tasks):
+    # The protocol may be meant for a dataset that the same command asks in another run.
+    elsewhere = [name for name in config.benchmarks if name not in config.datasets]
+    tasks = {*examples, *(task for name in elsewhere for task in benchmark_named(name).tasks or [name])}
+    if protocol.tasks and protocol.name not in BUILT_IN_PROTOCOLS and tasks.isdisjoint(protocol.tasks):
         raise InputError(f"{config.protocol} is for {', '.join(protocol.tasks)}, and the run has none of those")
     for task in examples.keys() & protocol.tasks.keys():
         (name, subset) = examples[task]

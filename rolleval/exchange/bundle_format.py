@@ -104,11 +104,18 @@ class BadBundleError(ValueError):
     """A bundle breaks its format or a limit."""
 
 
+def _weighting_in(table: object) -> object:
+    return {key: table[key] for key in ("metric", "weight") if key in table} if isinstance(table, dict) else table
+
+
 def portable(manifest: Manifest) -> Manifest:
     """Keep what fixes a run's prompts and scores, and drop every way to reach its models or its files."""
     options = {name: manifest.config[name] for name in _DESCRIBING_OPTIONS if name in manifest.config}
     options |= manifest.prompting.model_dump()
     options |= {"datasets": [benchmark.name for benchmark in manifest.benchmarks], "store": "."}
+    tables = manifest.config.get("benchmarks")
+    if isinstance(tables, dict):
+        options["benchmarks"] = {name: _weighting_in(table) for name, table in tables.items()}
     config = validated(RunConfig, options).model_dump(mode="json") | {"protocol": manifest.protocol.name}
     judge = manifest.marking.judge
     if judge:

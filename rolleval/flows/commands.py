@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from rolleval.config import PickOptions, RollOptions, RunConfig
+from rolleval.config import PickOptions, RollOptions
 from rolleval.errors import InputError, RollevalError
 from rolleval.flows.launch import launch_flow
 from rolleval.flows.prefect_api import configured_api
@@ -45,18 +45,10 @@ def roll(watch: Watch, options: RollOptions, runner: Runner) -> RollResult:
         if skipped:
             return skipped
         if this_roll.has_nothing_to_do:
-            runner.supervise(lambda: this_roll.check_up_to_date_models(_with_keys))
+            runner.supervise(lambda: this_roll.check_up_to_date_models(WatchedModel.config_with_keys))
             if runner.stop.is_set or not this_roll.plan.failures or this_roll.has_nothing_to_do:
                 return this_roll.result()
         return launch_flow(runner, in_a_flow)
-
-
-def _with_keys(model: WatchedModel) -> RunConfig:
-    if model.fields.api_key is None and model.fields.judge_api_key is None:
-        return model.config
-    from rolleval.tasks.secrets import config_with_keys
-
-    return config_with_keys(model)
 
 
 def pick(watch: Watch, options: PickOptions, runner: Runner) -> PickResult:

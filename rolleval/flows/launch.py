@@ -53,8 +53,16 @@ def launch_run(runner: Runner, prepare: Callable[[], Run], purpose: Purpose = "e
         return runner.supervise(work, instead=lambda: attempts[0].outcome if attempts else run.result)
 
 
-def launch_flow(runner: Runner, start: Callable[[], T], instead: Callable[[], T] | None = None) -> T:
-    """Call `start`, which starts one or more flow runs. `instead` gives the result if they have to be abandoned."""
+def launch_flow(
+    runner: Runner,
+    start: Callable[[], T],
+    instead: Callable[[], T] | None = None,
+    prepare: Callable[[], None] = lambda: None,
+) -> T:
+    """Call `start`, which starts one or more flow runs. `instead` gives the result if they have to be abandoned.
+
+    `prepare` is called first, while Prefect's server starts.
+    """
 
     def work() -> T:
         import_prefect()
@@ -63,8 +71,9 @@ def launch_flow(runner: Runner, start: Callable[[], T], instead: Callable[[], T]
                 raise RollevalError(runner.stop.reason)
             return start()
 
-    with TemporaryServer() as server:
+    with TemporaryServer() as server, process_pool():
         server.start_if_likely_needed()
+        prepare()
         return runner.supervise(work, instead=instead)
 
 

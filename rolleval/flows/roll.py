@@ -20,11 +20,16 @@ from rolleval.flows.snapshot import build_as_flow
 from rolleval.flows.ui import page_link, show_card, viewer_address, watch_for_cancellation
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.prepare import join_run
-from rolleval.pipeline.side_by_side import Entry, evaluate_side_by_side, has_stopped_at_a_shared_cap
+from rolleval.pipeline.side_by_side import (
+    Entry,
+    evaluate_side_by_side,
+    has_stopped_at_a_shared_cap,
+    with_earlier_attempt,
+)
 from rolleval.report.rankings import leaderboard_blocks, roll_blocks, table_of_board
 from rolleval.report.tables import Heading
 from rolleval.report.viewer.routes import leaderboard_link
-from rolleval.results import Notice, RollResult, RunResult
+from rolleval.results import Notice, RollResult
 from rolleval.service.leaderboard import begin_roll, end_roll
 from rolleval.service.roll import Roll
 from rolleval.service.roll_plan import ModelJob, Month, claim_run
@@ -138,7 +143,7 @@ def _evaluate_models(roll: Roll, ledger: CapLedger | None) -> None:
             with _noting_failure(roll, job):
                 run = join_run(open_store(job.model.config.store), job.manifest, job.model.config)
                 evaluate = partial(_evaluate_model, roll, job, ledger)
-                entries.append(Entry(run, evaluate, series=job.model.pattern, is_elsewhere=bool(job.model.pool)))
+                entries.append(Entry(run, evaluate, series=job.model.series, is_elsewhere=bool(job.model.pool)))
     if entries:
         evaluate_side_by_side(roll.runner, entries)
 
@@ -149,12 +154,13 @@ def _evaluate_model(
     assert job.manifest
     with _noting_failure(roll, job):
         job.manifest = claim_run(open_store(job.model.config.store), job.manifest)
+        model = roll.plan.within_its_cap(job)
         with attempt_at(
-            roll.runner, roll.watch, job.model, job.manifest, ledger, portion, takes_gpus=takes_gpus
+            roll.runner, roll.watch, model, job.manifest, ledger, portion, takes_gpus=takes_gpus
         ) as attempt:
             log.info("%s: run %s.", job.model.name, attempt.run.id)
             evaluate_as_child(roll.runner, attempt, roll.watch, job.model)
-        job.result = _with_earlier_attempt(attempt.outcome, job.result if job.failure else None)
+        job.result = with_earlier_attempt(attempt.outcome, job.result if job.failure else None)
         job.failure = None
         if has_stopped_at_a_shared_cap(attempt):
             job.failure = f"The roll has reached its cap of {dollars(roll.max_cost)}. The next roll goes on from here."
@@ -162,13 +168,6 @@ def _evaluate_model(
             job.failure = failure_in_a_roll(reason_of(job.result))
         return attempt
     return None
-
-
-def _with_earlier_attempt(result: RunResult, earlier: RunResult | None) -> RunResult:
-    """Count what an earlier attempt of this roll has asked as asked, although the later one has reused it."""
-    if not earlier:
-        return result
-    return result.model_copy(update={"asked": earlier.asked + result.asked, "reused": earlier.reused})
 
 
 @contextmanager

@@ -155,7 +155,7 @@ def _create_child(run: Run, watch: Watch, model: WatchedModel, *, is_capped: boo
         try:
             return client.create_flow_run_from_deployment(
                 deployment.id,
-                parameters={"model": model.pattern or model.name},
+                parameters={"model": model.listed_name},
                 state=Pending(),
                 name=name,
                 tags=run.result.tags,
@@ -186,7 +186,7 @@ def is_a_rolls_model() -> bool:
 def retry_model(watch: Watch, runner: Runner) -> Any:
     """Go on with the run of a roll's child. Under a cap, it waits for the roll, and spends what that has left."""
     labels = _labels()
-    models, _ = with_checkpoints(watch.models, watch.fields.settle.total_seconds())
+    models, _ = with_checkpoints(watch.divided, watch.fields.settle.total_seconds())
     model = next((model for model in models if model.name == labels[_MODEL_LABEL]), None)
     if not model:
         raise InputError(f"the watch file no longer lists {labels[_MODEL_LABEL]}")

@@ -43,6 +43,7 @@ from rolleval.models.prices import listed_price, stated_price
 from rolleval.pipeline.migration import migrate_model, migrated_run
 from rolleval.pipeline.selection import most_rows
 from rolleval.results import Prompting, StopReason
+from rolleval.runs.division import as_one_run
 from rolleval.runs.methods import check_method, check_rows, fitted_to_its_model, settings_for
 from rolleval.runs.run import (
     Run,
@@ -60,6 +61,7 @@ from rolleval.store import legacy, runs
 from rolleval.store.answers import current_epoch
 from rolleval.store.files import Store, open_store, unique_name
 from rolleval.store.manifest import (
+    Card,
     JudgeRecord,
     Manifest,
     ModelRecord,
@@ -85,17 +87,28 @@ _PACKAGES = ("rolleval", "prefect", "openai", "pyarrow")
 _LOCAL_PACKAGES = ("transformers", "torch")
 
 
-def new_run(config: RunConfig, checkpoint: TrainingStep | None = None) -> Run:
-    """Record a new run, or join the unfinished one that another job part of the same command has begun."""
+def new_run(config: RunConfig, checkpoint: TrainingStep | None = None, listed_as: tuple[str, str] | None = None) -> Run:
+    """Record a new run, or join the unfinished one that another job part of the same command has begun.
+
+    `listed_as` has the name of the run's config file, and the model's name there, by which `leaderboard` finds the run.
+    """
     run = draft_run(config, checkpoint=checkpoint)
+    if listed_as:
+        file_name, model_name = listed_as
+        card = Card(file=file_name, models={run.id: model_name})
+        run = replace(run, manifest=run.manifest.model_copy(update={"card": card}))
     if config.part:
         run = shared_run(run, config)
     record_run(run)
+    announce(run)
+    return run
+
+
+def announce(run: Run) -> None:
     rows = f"{'at most ' if run.manifest.sampling else ''}{counted(run.manifest.rows, 'row')}"
-    log.info("Run %s: %s on %s.", run.id, config.model, rows)
+    log.info("Run %s: %s on %s.", run.id, run.manifest.row or run.manifest.model.name, rows)
     for contradiction in contradictions(run):
         log.warning("%s", contradiction)
-    return run
 
 
 def draft_run(
@@ -110,6 +123,7 @@ def draft_run(
 
     The run is not recorded, so a dry run ends here.
     """
+    config = as_one_run(config)
     protocol = protocol_named(config.protocol)
     config = under_protocol(config, protocol)
     refuse_stated_secrets(config)

@@ -14,6 +14,7 @@ from rolleval.models.local.server import keeping_servers
 from rolleval.pipeline.attempt import Attempt
 from rolleval.pipeline.runner import Runner
 from rolleval.processes.runtime import on_a_thread
+from rolleval.results import RunResult
 from rolleval.runs.run import Run
 
 MOST_AT_ONCE = 8
@@ -36,7 +37,7 @@ class Entry:
     It gets the run's portion of the cap for `Runner.attempt`, and `takes_gpus` for `Runner.in_turn`.
     """
     series: str | None = None
-    """Neighbours in the same series are checkpoints, which keep one server."""
+    """Neighbours in the same series keep one server. They are checkpoints, or runs of one model."""
     is_elsewhere: bool = False
     """Other machines ask its models."""
 
@@ -56,6 +57,13 @@ def evaluate_side_by_side(runner: Runner, entries: Sequence[Entry]) -> None:
 def has_stopped_at_a_shared_cap(attempt: Attempt) -> bool:
     """Tell whether the command's cap has stopped an attempt, rather than the run's own or anything else."""
     return attempt.control.stop.kind == "cap" and attempt.control.budget.is_spent_above
+
+
+def with_earlier_attempt(result: RunResult, earlier: RunResult | None) -> RunResult:
+    """Count what an earlier attempt of this command has asked as asked, although the later one has reused it."""
+    if not earlier:
+        return result
+    return result.model_copy(update={"asked": earlier.asked + result.asked, "reused": earlier.reused})
 
 
 class _Round:
@@ -110,8 +118,10 @@ class _Round:
         with ExitStack() as stack:
             if keeps_server:
                 stack.enter_context(self._runner.holding_gpus(first.run.store))
-                stack.enter_context(keeping_servers(between_runs=len(entries) > 1))
-            for entry in entries:
+                weights = {entry.run.model.record.folder for entry in entries}
+                methods = [entry.run.model.settings.method for entry in entries]
+                stack.enter_context(keeping_servers(between_runs=len(weights) > 1, methods=methods))
+            for entry in _with_judged_runs_last(entries):
                 if not self._runner.stop.is_set:
                     self._evaluate(entry, takes_gpus=not keeps_server)
 
@@ -151,6 +161,12 @@ def _lanes(entries: Sequence[Entry]) -> list[list[Entry]]:
         places[name] = seen[host]
         seen[host] += 1
     return [lanes[name] for name in sorted(lanes, key=places.__getitem__)]
+
+
+def _with_judged_runs_last(entries: Sequence[Entry]) -> list[Entry]:
+    """Order each model's runs so that a local judge takes the GPUs only once the model is done with them."""
+    folders = [entry.run.model.record.folder for entry in entries]
+    return sorted(entries, key=lambda entry: (folders.index(entry.run.model.record.folder), bool(entry.run.judge)))
 
 
 def _takes_gpus(entry: Entry) -> bool:

@@ -21,7 +21,9 @@ def command_of(run: Run) -> str:
         stated = {"only": ",".join(retry.only), "matching": retry.matching, "max_tokens": retry.max_tokens}
         flags = [word for name, value in stated.items() if value for word in _flag(name, value)]
         return shlex.join(["rolleval", "retry", retry.run_id, *flags, "--store", run.result.store])
-    if not has_endpoint(run) or (run.manifest.sampling and run.manifest.sampling.is_of_a_pick):
+    # No flag gives one of several sets its own columns.
+    needs_a_file = len(_columns_of(run)) > 1
+    if not has_endpoint(run) or needs_a_file or (run.manifest.sampling and run.manifest.sampling.is_of_a_pick):
         return command_for("rescore", run.id, run.result.store)
     config = options_of_run(run)
     judge = run.scoring_config.judge
@@ -42,7 +44,21 @@ def has_endpoint(run: Run) -> bool:
 def options_of_run(run: Run) -> dict[str, Any]:
     """Return a run's settings by their names in a config file, with what later commands have changed."""
     later = {"cutoff": run.scoring_config.cutoff, "accept_failed": run.result.accepts_failed}
-    return stated_config(run.manifest) | later
+    options = stated_config(run.manifest) | later
+    # The tables' other settings have become the run's own, or bear only on the table of models.
+    if options.pop("benchmarks", None):
+        options["columns"] = next(iter(_columns_of(run)), {})
+    return options
+
+
+def _columns_of(run: Run) -> list[Mapping[Any, list[str]]]:
+    """Return the different columns that the run's own sets were read with."""
+    found: list[Mapping[Any, list[str]]] = []
+    for selected in run.manifest.benchmarks:
+        columns = run.config.for_benchmark(selected.name).columns
+        if selected.subsets[0].columns and columns not in found:
+            found.append(columns)
+    return found
 
 
 def without_judge(settings: Mapping[str, Any]) -> dict[str, Any]:

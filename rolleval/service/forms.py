@@ -15,13 +15,12 @@ from pydantic.fields import FieldInfo
 from rolleval.config import BUILT_IN_PROTOCOLS, Options, RunConfig, ServerOptions, flag_of, validated
 from rolleval.datasets.benchmark import has_shots
 from rolleval.datasets.catalog import benchmark_named, dataset_names
-from rolleval.datasets.own.benchmark import OwnSet
 from rolleval.datasets.sources import chosen_benchmarks
 from rolleval.errors import InputError
 from rolleval.models.local.checkpoints import require_checkpoints
 from rolleval.models.model import Model
 from rolleval.pipeline.dry_run import preview
-from rolleval.runs.methods import ONLY_FOR_REPLIES
+from rolleval.runs.division import as_one_run, without_own_ways, without_what_does_not_apply
 from rolleval.runs.run import Run, has_credential, openai_api_key
 from rolleval.service.watch import NamedSecret, Secret, Watch, WatchedModel, model_from
 from rolleval.store.manifest import JudgeRecord
@@ -280,7 +279,7 @@ def model_for(form: EvaluateForm, watch: Watch) -> WatchedModel:
     # A form's run is no part of a roll, which alone logs by step.
     values |= {"tensorboard": None, "wandb": False}
     config = validated(RunConfig, values, _FIELD_LABELS).with_data_of_its_datasets()
-    return replace(model, config=_without_what_does_not_apply(config, changes))
+    return replace(model, config=_fitted(config, changes))
 
 
 def judge_for(form: RescoreForm, watch: Watch, stored: JudgeRecord | None) -> tuple[dict[str, Any], Secret | None]:
@@ -343,8 +342,8 @@ def _unlisted(form: EvaluateForm, watch: Watch) -> WatchedModel:
     return model
 
 
-def _without_what_does_not_apply(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
-    """Drop the watch file's subsets, shots and judge where the chosen datasets or method have no use for them.
+def _fitted(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
+    """Apply the benchmarks' tables, and drop the file's settings that the chosen datasets or method have no use for.
 
     Values that the form gives are kept, so that they are still checked.
     """
@@ -352,18 +351,10 @@ def _without_what_does_not_apply(config: RunConfig, changes: dict[str, Any]) -> 
     unfit: dict[str, Any] = {}
     if not any(benchmark.layout.has_subsets and not benchmark.is_sample for benchmark in benchmarks):
         unfit |= {"subsets": []}
-    if not any(isinstance(benchmark, OwnSet) for benchmark in benchmarks):
-        unfit |= {"columns": {}}
     if not any(has_shots(benchmark) for benchmark in benchmarks):
-        unfit |= {"shots": 0, "split": "test"}
-    if config.method != "generate":
-        unfit |= {name: RunConfig.model_fields[name].default for name in ONLY_FOR_REPLIES}
-    if config.method == "text" or (config.method == "letters" and config.thinking == "on"):
-        unfit |= {"thinking": None}
-    if config.method != "generate" or not any(benchmark.judge_scale for benchmark in benchmarks):
-        unfit |= dict.fromkeys(("judge_model", "judge_api_url", "judge_prompt", "judge_scale", "judge_price"))
-        unfit |= {"judge_extra_body": {}, "judge_header": []}
-    return config.model_copy(update={name: value for name, value in unfit.items() if name not in changes})
+        unfit |= {"shots": 0}
+    config = config.model_copy(update={name: value for name, value in unfit.items() if name not in changes})
+    return without_what_does_not_apply(as_one_run(without_own_ways(config, changes)), kept=changes)
 
 
 def _listed_model_for_judge(watch: Watch, judge: JudgeRecord) -> tuple[WatchedModel, dict[str, Any], Secret | None]:

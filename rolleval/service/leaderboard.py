@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from rolleval.advice import reason_of
 from rolleval.analysis.standings import curves_of
@@ -23,6 +24,7 @@ from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures, le
 from rolleval.report.step_logs import log_by_step
 from rolleval.report.tables import as_csv, as_markdown
 from rolleval.results import BenchmarkResult, Curve, Notice, RunResult, accs_of
+from rolleval.runs.cards import weightings_of
 from rolleval.runs.run import Run
 from rolleval.service.notifications import notifications_of
 from rolleval.service.roll_plan import ModelJob, RollPlan, answers_since
@@ -46,6 +48,8 @@ from rolleval.store.manifest import Manifest, digest_of, run_digest
 
 log = logging.getLogger(__name__)
 
+_Listed = TypeVar("_Listed", Entry, Unfinished)
+
 _NOT_FINISHED = "Its run has not ended yet, or was interrupted."
 _THREADS = {"leaderboard": threading.Lock(), "leaderboard-page": threading.Lock()}
 
@@ -57,12 +61,15 @@ def begin_roll(watch: Watch, plan: RollPlan) -> None:
 
 def enter_run(watch: Watch, model: WatchedModel, manifest: Manifest, pinned: list[PinnedBenchmark]) -> None:
     """Enter a run that was started by hand on the newest rows, if a roll would run just that for a listed model."""
-    listed = next((own for own in watch.models if own.name == (model.pattern or model.name)), None)
+    parts = (own for own in watch.divided if own.listed_name == model.listed_name)
+    listed = next((own for own in parts if own.config.datasets == model.config.datasets), None)
     if not listed:
         return
+    pattern = model.pattern and listed.name
+    model = replace(model, name=model.row + listed.suffix, pattern=pattern, suffix=listed.suffix)
     config = listed.config.model_copy(update={"model": model.config.model}) if model.pattern else listed.config
     # A form cannot change `data`, but adds the locations of datasets that it could have chosen.
-    choice_of_rows = set(DataConfig.model_fields) - {"data"}
+    choice_of_rows = set(DataConfig.model_fields) - {"data", "benchmarks"}
     if config.model_dump(include=choice_of_rows) != model.config.model_dump(include=choice_of_rows):
         return
     with _stopping_nothing():
@@ -217,7 +224,7 @@ def _with_jobs(board: Leaderboard, watch: Watch, jobs: Sequence[ModelJob]) -> Le
             unfinished.append(_unfinished(job, digest))
     rows_of_source = {_source_of(job.model): _rows_digest(job.manifest) for job in jobs if job.manifest}
     newest_rows = {}
-    for model in watch.models:
+    for model in watch.divided:
         rows = rows_of_source.get(_source_of(model)) or board.newest_rows.get(model.name)
         if rows:
             newest_rows[model.name] = rows
@@ -251,10 +258,21 @@ def _with_endings(board: Leaderboard, watch: Watch, jobs: Sequence[ModelJob]) ->
 
 def _as_listed(board: Leaderboard, watch: Watch) -> Leaderboard:
     """Keep the listed models, in their order. A checkpoint keeps its entry after the trainer has deleted it."""
-    names = [model.name for model in watch.models]
-    entries = [entry for name in names for entry in board.entries if name == (entry.pattern or entry.name)]
-    unfinished = [model for name in names for model in board.unfinished if name == (model.pattern or model.name)]
-    return board.model_copy(update={"entries": entries, "unfinished": unfinished})
+    entries = []
+    unfinished = []
+    for model in watch.divided:
+        entries += _of_model(board.entries, model)
+        unfinished += _of_model(board.unfinished, model)
+    weightings = weightings_of(model.config for model in watch.divided if model.config.benchmarks)
+    return board.model_copy(update={"entries": entries, "unfinished": unfinished, "weightings": weightings})
+
+
+def _of_model(listed: Sequence[_Listed], model: WatchedModel) -> list[_Listed]:
+    """Return what is listed for one of a model's runs, with the name of the row that it shares with the others."""
+    own = [one for one in listed if model.name == (one.pattern or one.name)]
+    if not model.suffix:
+        return own
+    return [one.model_copy(update={"row": one.name.removesuffix(model.suffix)}) for one in own]
 
 
 def _with_scores(
@@ -268,6 +286,7 @@ def _with_scores(
         **dict(standing),
         name=name,
         pattern=pattern,
+        row=earlier.row if earlier else next((model.row for model in board.unfinished if model.name == name), None),
         run_digest=digest,
         rows_digest=_rows_digest(manifest),
         history=[older for older in past if older.run_id != standing.run_id],
@@ -343,7 +362,7 @@ def _rows_digest(manifest: Manifest) -> str:
 
 
 def _log_curves(watch: Watch, board: Leaderboard) -> None:
-    for model in watch.models:
+    for model in watch.divided:
         run_ids = {entry.run_id for entry in board.entries if entry.pattern == model.name}
         if run_ids.difference(board.announced_runs):
             curves = [curve for curve in board.curves if curve.best.run_id in run_ids]

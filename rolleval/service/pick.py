@@ -150,6 +150,7 @@ def entries_of(watch: Watch, options: PickOptions) -> tuple[list[PickEntry], lis
     models, warnings = with_checkpoints(watch.chosen(options.models), watch.fields.settle.total_seconds())
     if len(models) < 2:
         raise InputError(f"a pick needs at least two models, and {watch.path} gives {len(models)}")
+    models = [_with_its_tables(model, watch) for model in models]
     if any(model.config.judge_model for model in models):
         warnings.append("A pick goes by acc, so the judge is not asked.")
     precision = options.precision or watch.shared.get("precision") or DEFAULT_PRECISION
@@ -172,6 +173,24 @@ def entries_of(watch: Watch, options: PickOptions) -> tuple[list[PickEntry], lis
         if difference is not None:
             raise InputError(f"{models[0].name} and {entry.model.name} cannot be compared: their {difference} differ")
     return entries, warnings
+
+
+def _with_its_tables(model: WatchedModel, watch: Watch) -> WatchedModel:
+    first, *others = model.divided()
+    if others:
+        raise InputError(
+            f"{watch.path}: a pick asks all its rows in one way, and {first.config.datasets[0]} and "
+            f"{others[0].config.datasets[0]} differ in their shots, method or protocol. "
+            "`rolleval run --config` takes that"
+        )
+    for name in first.config.datasets:
+        table = first.config.options_of(name)
+        if table.metric != "acc" or table.weight != 1:
+            raise InputError(
+                f"{watch.path}: a pick goes by acc, with the same weight for each row, so it cannot follow the metric "
+                f"or weight in benchmarks.{name}. `rolleval run --config` does"
+            )
+    return first
 
 
 def _command(watch: Watch, options: PickOptions) -> str:

@@ -16,7 +16,7 @@ from rolleval.pipeline.runner import Runner, give_way
 from rolleval.results import ModelRoll, Notice, Previews, RollResult
 from rolleval.service import leaderboard
 from rolleval.service.roll_plan import ModelJob, Month, RollPlan, make_roll_plan, months_due
-from rolleval.service.watch import NamedSecret, Watch, WatchedModel
+from rolleval.service.watch import Watch, WatchedModel
 from rolleval.store.files import open_store
 from rolleval.store.leaderboards import Leaderboard, leaderboard_path, read_leaderboard
 from rolleval.store.leases import lease
@@ -30,7 +30,7 @@ class Roll:
         """Prepare a roll of the models in `names`, or of all listed models if it is empty."""
         if not watch.models:
             raise InputError("there is no watch file to roll: start `rolleval serve FILE`")
-        self._models = watch.chosen(names)
+        self._models = [part for model in watch.chosen(names) for part in model.divided()]
         self.max_cost = watch.fields.roll_max_cost if max_cost is None else max_cost
         runner.set_cap(self.max_cost)
         self.watch = watch
@@ -72,7 +72,7 @@ class Roll:
         if self.months or any(job.was_due for job in self.plan.jobs):
             return False
         # Only a flow run has a Prefect server to read a Secret block from.
-        if any(_has_a_key_in_a_block(job.model) for job in self._jobs_to_check):
+        if any(job.model.has_a_key_in_a_block for job in self._jobs_to_check):
             return False
         return leaderboard.is_up_to_date(self.watch, self.plan)
 
@@ -139,11 +139,6 @@ class Roll:
             news=list(notifications),
             leaderboard=self.store.locate(leaderboard_path(self.watch.name, "json")) if has_board else None,
         )
-
-
-def _has_a_key_in_a_block(model: WatchedModel) -> bool:
-    keys = (model.fields.api_key, model.fields.judge_api_key)
-    return any(isinstance(key, NamedSecret) and key.kind == "block" for key in keys)
 
 
 def _status_of(job: ModelJob) -> Literal["failed", "waiting", "evaluated", "up_to_date"]:

@@ -5,8 +5,8 @@ Planning needs no Prefect, asks no model and records no run.
 
 import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, timedelta
 
 from rolleval.config import DataConfig, RunConfig
@@ -15,8 +15,10 @@ from rolleval.datasets.source_checks import SourceCheck, check_sources
 from rolleval.datasets.sources import no_such_subset
 from rolleval.errors import InputError, RollevalError
 from rolleval.models.local.checkpoints import list_checkpoints
+from rolleval.pipeline.answering.spending import spent_or_lost
 from rolleval.pipeline.prepare import draft_run
 from rolleval.results import RunResult
+from rolleval.runs.run import Run, open_run
 from rolleval.service.watch import Snapshots, Watch, WatchedModel
 from rolleval.snapshots.settings import BuildSettings, Cutting, HarvestSettings, PaperSelection
 from rolleval.store import legacy, runs
@@ -85,6 +87,15 @@ class RollPlan:
     source_failures: list[str] = field(default_factory=list)
     has_every_model: bool = True
 
+    def within_its_cap(self, job: ModelJob) -> WatchedModel:
+        """Return a job's model with what its other runs have left of its cap."""
+        store = open_store(job.model.config.store)
+        others = [other.manifest for other in self.jobs if other is not job and other.model.row == job.model.row]
+        if not others:
+            return job.model
+        max_cost = left_of_cap(job.model.config, (open_run(store, manifest) for manifest in others if manifest))
+        return replace(job.model, config=job.model.config.model_copy(update={"max_cost": max_cost}))
+
     @property
     def failures(self) -> list[str]:
         return [*self.source_failures, *(f"{job.model.name}: {job.failure}" for job in self.jobs if job.failure)]
@@ -94,7 +105,7 @@ def make_roll_plan(
     watch: Watch, models: Sequence[WatchedModel], board: Leaderboard | None, snapshot_failures: list[str]
 ) -> RollPlan:
     """Look at the sources of rows, and find each model's run and whether it is due."""
-    plan = RollPlan(has_every_model=len(models) == len(watch.models))
+    plan = RollPlan(has_every_model=len(models) == len(watch.divided))
     sightings: dict[str, SourceCheck] = {}
     models, warnings = with_checkpoints(models, watch.fields.settle.total_seconds())
     entries = {entry.name: entry for entry in board.entries} if board else {}
@@ -157,8 +168,17 @@ def with_checkpoints(models: Sequence[WatchedModel], settle_seconds: float) -> t
         expanded += map(model.at, listing.whole)
         warnings += listing.warnings
         if not listing.whole and not listing.warnings:
-            warnings.append(f"{model.name} matches no folder yet.")
-    return expanded, warnings
+            warnings.append(f"{model.row} matches no folder yet.")
+    # A checkpoint's runs follow one another, so that its weights are loaded once.
+    places = {row: place for place, row in enumerate(dict.fromkeys(model.row for model in expanded))}
+    return sorted(expanded, key=lambda model: places[model.row]), list(dict.fromkeys(warnings))
+
+
+def left_of_cap(config: RunConfig, other_runs: Iterable[Run]) -> float | None:
+    """Return what one of a model's runs may spend, since its `max_cost` holds for all of them together."""
+    if config.max_cost is None:
+        return None
+    return max(0.0, config.max_cost - sum(map(spent_or_lost, other_runs)))
 
 
 def _current_rows(store: Store, config: RunConfig, watch: Watch) -> SourceCheck:

@@ -229,6 +229,17 @@ class ScoringConfig(Record):
     cutoff: date | None = None
 
 
+class Card(Record):
+    """The runs that one `rolleval run` has made of its models and benchmarks. Each of them has this record."""
+
+    file: str | None = None
+    """The name of the command's config file, as a leaderboard would have it."""
+    models: dict[str, str]
+    """The name of each run's model, by the run's id. A run that could not begin is not in the store."""
+    max_cost: float | None = None
+    """The cap of all the runs together."""
+
+
 class Manifest(Record):
     run_id: str
     created_at: datetime
@@ -254,6 +265,7 @@ class Manifest(Record):
     """The run was made by `retry`. Its file `retried.parquet` lists the prompts that have other cache keys."""
     retry_max_tokens: int = 0
     """The highest limit in that file."""
+    card: Card | None = _added_later(None)
     bundled_scoring: str | None = _added_later(None)
     """The run came in a bundle of this scoring. It has no endpoint, and its rows and answers lie apart."""
 
@@ -278,11 +290,26 @@ class Manifest(Record):
         return None if self.retry else self.pick_command
 
     @property
+    def row(self) -> str | None:
+        """The name of the run's model in its card. A retry has a copy of the record, but is no part of it."""
+        return self.card.models.get(self.run_id) if self.card else None
+
+    def companions(self, reference: str) -> list[str]:
+        """Return the ids of the card's other runs that a reference, which has found this run, stands for too."""
+        if not (self.card and self.row):
+            return []
+        others = {run_id: name for run_id, name in self.card.models.items() if run_id != self.run_id}
+        if reference.strip() == "latest":
+            return list(others)
+        is_a_name = reference.strip() in (self.name, self.model.name)
+        return [run_id for run_id, name in others.items() if is_a_name and name == self.row]
+
+    @property
     def protocol_name(self) -> ProtocolName:
         return name_of(self.protocol)
 
 
-_IRRELEVANT_TO_A_SCORE = {"run_id", "created_at", "versions", "price", "config", "sends_no_key", "pick_command"}
+_IRRELEVANT_TO_A_SCORE = {"run_id", "created_at", "versions", "price", "config", "sends_no_key", "pick_command", "card"}
 _IRRELEVANT_TO_A_ROW = {"origin", "source_revision", "pinned_at", "warnings", "columns", "listed_prompts"}
 
 

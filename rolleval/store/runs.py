@@ -1,5 +1,6 @@
 """The folders `runs/` and `claims/`: manifests, commands' claims on runs, and each scoring's samples and metrics."""
 
+import logging
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,9 @@ from rolleval.errors import DamagedFileError, InputError, NoSuchRunError
 from rolleval.results import ModelCheck, RunResult, Usage, retry_name
 from rolleval.store.files import IMPORTED, Store, name_after
 from rolleval.store.manifest import Manifest, ScoringConfig
+from rolleval.text import excerpt
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -58,8 +62,16 @@ def name_of_run(manifest: Manifest) -> str | None:
 
 
 def find_run(store: Store, reference: str) -> Manifest:
-    """Find the manifest of the newest run that `reference` names."""
-    return next(find_runs(store, reference))
+    """Find the manifest of the newest run that `reference` names, and say so if it stands for others too."""
+    manifest = next(find_runs(store, reference))
+    others = manifest.companions(reference)
+    if others:
+        log.warning(
+            "%s stands for %d runs, and this takes only %s, of %s on %s. For another, give its id: %s.",
+            *(reference, len(others) + 1, manifest.run_id, manifest.row, ", ".join(manifest.config["datasets"])),
+            excerpt(", ".join(others), 200),
+        )
+    return manifest
 
 
 def find_runs(store: Store, reference: str) -> Iterator[Manifest]:

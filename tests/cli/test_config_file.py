@@ -57,7 +57,7 @@ def test_the_command_reads_it(path, cli, rows):
         ("max_token = 5", ": max_token is not a setting (did you mean max_tokens?)"),
         ("concurrency = true", ": concurrency must be a number"),
         ('json = "yes"', ": json must be true or false"),
-        ("api_key = 12345678", ": api_key should be a valid string"),
+        ("api_key = 12345678", ": api_key must name a secret"),
         ("temperature = ", " is not valid TOML: Invalid value (at line 1"),
         ("x = " + "[" * 5000, " is nested too deeply"),
     ],

@@ -36,6 +36,7 @@ from rolleval.models.model import Model
 from rolleval.models.responses import NAN_OUTPUTS, REPORTS_NAN, field_of, first_choice, parse_body
 from rolleval.processes.children import HOST, Activity, ChildServer, environment_without_keys, free_port, lines_of
 from rolleval.processes.runtime import cache_path
+from rolleval.results import Method
 from rolleval.secrets import SHORTEST_SECRET, masked
 from rolleval.store.answers import ServerReport
 from rolleval.store.files import unique_name
@@ -86,6 +87,8 @@ class _Standby:
     """The one server that is up, or coming up, while no run is asking it."""
 
     may_swap: bool
+    methods: Sequence[Method] = ()
+    """The method of each run that will ask the server."""
     server: "LocalServer | None" = None
     started_early_for: Model | None = None
     is_swap_verified: bool = False
@@ -102,9 +105,12 @@ _standby: ContextVar[_Standby | None] = ContextVar("standby", default=None)
 
 
 @contextmanager
-def keeping_servers(*, between_runs: bool) -> Iterator[None]:
-    """Let a server start before its run asks and, with `between_runs`, go on to the next run's checkpoint."""
-    standby = _Standby(may_swap=between_runs)
+def keeping_servers(*, between_runs: bool, methods: Sequence[Method] = ()) -> Iterator[None]:
+    """Let a server start before its run asks and, with `between_runs`, go on to the next run's checkpoint.
+
+    If `methods` has those of several runs, one server takes all of a model's runs.
+    """
+    standby = _Standby(may_swap=between_runs, methods=methods)
     token = _standby.set(standby)
     try:
         yield
@@ -145,7 +151,8 @@ def local_server(model: Model, stop: Stop) -> Iterator[tuple[Model, "LocalServer
         name = server.launch.served_model
         with server.watched(stop):
             yield replace(model, api_url=url, api_key=server.api_key, served_name=name, limits=limits), server
-        if standby.may_swap and server.launch.swap_digest and not stop.is_set:
+        may_serve_again = len(standby.methods) > 1 or (standby.may_swap and server.launch.swap_digest)
+        if may_serve_again and not stop.is_set:
             standby.server = server
             stack.pop_all()
 
@@ -154,9 +161,11 @@ def _server_for(model: Model, weights: Weights, standby: _Standby, stop: Stop, s
     """Take the server on standby if it has these weights or can be given them, and otherwise start one."""
     # Describing a launch asks the GPUs about themselves and may warn, so it is not done twice.
     early = standby.server if standby.started_early_for == model else None
-    launch = early.launch if early else launch_for(model, weights, may_swap=standby.may_swap)
+    launch = early.launch if early else _launch_for_every_method(model, weights, standby)
     after_swap = None
     server = standby.take()
+    if server and replace(server.launch, concurrency=launch.concurrency) == launch:
+        server.launch = launch
     if server and stack.enter_context(server).launch != launch:
         has_swapped = server.swap(launch, weights, model.record.name, stop)
         # A vLLM may keep a converted copy of some old weights, without any error. Its CPU build does.
@@ -178,6 +187,13 @@ def _server_for(model: Model, weights: Weights, standby: _Standby, stop: Stop, s
     # A trainer may have deleted the folder meanwhile, which says more than the server's complaint does.
     check_unchanged(weights)
     raise InputError(f"{model.record.name} could not be loaded. {reason}")
+
+
+def _launch_for_every_method(model: Model, weights: Weights, standby: _Standby) -> Launch:
+    """A vLLM that is sized for the method text can serve the other methods too, but not the reverse."""
+    if "text" in standby.methods and model.role == "model" and model.server.backend == "vllm":
+        model = replace(model, settings=model.settings.model_copy(update={"method": "text"}))
+    return launch_for(model, weights, may_swap=standby.may_swap)
 
 
 def _fault_in_weights(server: "LocalServer", model: Model, weights: Weights) -> str | None:

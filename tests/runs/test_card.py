@@ -1,0 +1,240 @@
+"""`rolleval run` on several models, and on benchmarks with settings of their own."""
+
+from pathlib import Path
+
+import pytest
+
+import rolleval
+from rolleval.errors import InputError
+from rolleval.service import forms
+from rolleval.service.watch import read_file, read_watch
+from testkit.endpoint import error
+from testkit.paid import PRICE, REPLY_TOKENS, PaidStandIn
+from tests.support import read_jsonl, toml, write_jsonl
+
+BENCHMARKS = """
+[benchmarks.quiz]
+data = "quiz.jsonl"
+weight = 3
+
+[benchmarks.fragen]
+data = "fragen.csv"
+columns = "question=frage answer=richtig"
+
+[benchmarks.worded]
+data = "worded.jsonl"
+method = "text"
+shots = 2
+metric = "acc_raw"
+"""
+ROWS = {"quiz": 6, "fragen": 4, "worded": 5}
+WRITTEN_REPLIES = ROWS["quiz"] + ROWS["fragen"]
+
+
+@pytest.fixture
+def paid():
+    with PaidStandIn() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+def card(paid, tmp_path):
+    """Write a file with these models, in another folder than the working one."""
+    folder = tmp_path / "jobs"
+    folder.mkdir()
+    for name, count in (("quiz", ROWS["quiz"]), ("worded", ROWS["worded"] + 2)):
+        rows = ({"question": f"{name} {n} key=A", "A": "x", "B": "y", "answer": "A"} for n in range(count))
+        write_jsonl(folder / f"{name}.jsonl", rows)
+    lines = [f"Frage {n} key={'AB'[n % 2]},x,y,A\n" for n in range(ROWS["fragen"])]
+    (folder / "fragen.csv").write_text("frage,A,B,richtig\n" + "".join(lines))
+
+    def write(*models, benchmarks=BENCHMARKS, **top):
+        usual = {"api_url": paid.url, "price": PRICE, "max_tokens": REPLY_TOKENS, "store": tmp_path / "rolleval-store"}
+        tables = [{"model": model} if isinstance(model, str) else model for model in models]
+        listed = "".join(f"[[models]]\n{toml(table)}" for table in tables)
+        path = folder / "card.toml"
+        path.write_text(toml(usual | top) + listed + benchmarks)
+        return path
+
+    return write
+
+
+def by_name(document):
+    return {row["name"]: row for row in document["table"]}
+
+
+def test_a_file_gives_one_table_and_the_other_commands_follow(cli, card, paid):
+    path = card("a", "b")
+    done = cli("run", "--config", path, "--json")
+    assert done.returncode == 0, done.stderr
+    row = by_name(done.json())["a"]
+    assert list(row["scores"]) == ["quiz", "fragen", "worded"]
+    scores = {name: score["value"] for name, score in row["scores"].items()}
+    assert scores["fragen"] == 0.5
+    assert row["overall"]["value"] == pytest.approx((3 * 1 + 0.5 + scores["worded"]) / 5)
+    assert row["asked"]["worded"]["shots"] == 2
+    assert row["asked"]["worded"]["method"] == "text"
+    assert row["asked"]["quiz"]["run_id"] == row["asked"]["fragen"]["run_id"]
+    assert len(done.json()["runs"]) == 4
+
+    for command in (["leaderboard", path], ["leaderboard"], ["leaderboard", "a", "b"], ["show"]):
+        assert by_name(cli(*command, "--json").json()) == by_name(done.json()), command
+    assert list(by_name(cli("show", "b", "--json").json())) == ["b"]
+    assert list(cli("show", row["asked"]["worded"]["run_id"], "--json").json()["benchmarks"]) == ["worded"]
+    assert "stands for 2 runs" in cli("retry", "a", "--only", "failed").stderr
+
+    spent = paid.dollars
+    again = cli("run", "--config", path)
+    assert paid.dollars == spent
+    assert again.stdout.endswith(cli("leaderboard", path).stdout)
+
+    path.write_text(path.read_text().replace("weight = 3", "weight = 0"))
+    reweighted = by_name(cli("leaderboard", path, "--json").json())["a"]
+    assert reweighted["overall"]["value"] == pytest.approx((0.5 + scores["worded"]) / 2)
+
+
+def test_flags_win_over_the_file_and_its_tables(cli, card):
+    path = card("a", {"model": "b", "name": "bee"})
+    assert cli("run", "--config", path, "--model", "a", "--datasets", "quiz").returncode == 0
+    done = cli("run", "--config", path, "--model", "bee", "c", "--datasets", "worded", "--shots", 1, "--json")
+    table = by_name(done.json())
+    assert set(table) == {"bee", "c"}
+    assert list(table["c"]["scores"]) == ["worded"]
+    assert table["c"]["asked"]["worded"]["shots"] == 1
+    assert set(by_name(cli("leaderboard", path, "--json").json())) == {"a", "bee", "c"}
+
+
+def test_several_models_and_a_file_of_questions_need_no_config(cli, card, paid):
+    questions = card().with_name("quiz.jsonl").rename("My Questions.jsonl")
+    done = cli("run", "--model", "a", "b", "--api-url", paid.url, "--datasets", questions, "--json")
+    assert by_name(done.json())["b"]["scores"]["my_questions"]["value"] == 1
+
+    result = rolleval.run(model=["a", "b"], api_url=paid.url, datasets=[questions])
+    assert result.asked == 0
+    assert [row.name for row in result.table] == ["a", "b"]
+    single = rolleval.run(rolleval.RunConfig(model="a", api_url=paid.url, datasets=str(questions)))
+    assert single.reused == ROWS["quiz"]
+
+
+def test_a_faulty_model_does_not_sink_the_others(cli, card, endpoint):
+    endpoint.behaviour = lambda call: error(401, "Incorrect API key.")
+    locked = {"model": "locked", "api_url": endpoint.url}
+    done = cli("run", "--config", card("a", locked, {"model": "keyless", "api_key": {"env": "UNSET"}}), "--json")
+    assert done.returncode == 1
+    table = by_name(done.json())
+    assert table["a"]["overall"]
+    assert table["locked"]["overall"] is None
+    assert "Incorrect API key" in done.stderr
+    assert "keyless: the environment variable UNSET is not set" in done.stderr
+    assert cli("show").returncode == 1
+
+    assert cli("run", "--config", card(locked, locked | {"model": "too"})).returncode == 2
+
+
+def test_resume_finishes_all_runs_under_their_one_cap(cli, card, paid):
+    path = card("a", "b", benchmarks=BENCHMARKS.replace('method = "text"', "").replace('metric = "acc_raw"', ""))
+    assert cli("run", "--config", path, "--max-cost", 8).returncode == 1
+    assert paid.dollars == 8
+    assert cli("resume", "latest").returncode == 1
+    assert paid.dollars == 8
+    assert cli("resume", "latest", "--max-cost", 12).returncode == 1
+    assert paid.dollars == 12
+    assert cli("resume", "latest", "--max-cost", 100).returncode == 0
+    assert paid.dollars == 2 * sum(ROWS.values())
+    assert all(row["overall"] for row in cli("leaderboard", path, "--json").json()["table"])
+
+
+@pytest.mark.parametrize("command", [["run", "--config"], ["roll"]])
+def test_a_models_own_cap_holds_for_all_its_runs(cli, card, paid, command):
+    benchmarks = BENCHMARKS.replace('method = "text"', "").replace('metric = "acc_raw"', "")
+    path = card({"model": "a", "max_cost": WRITTEN_REPLIES + 2}, benchmarks=benchmarks, settle="0s")
+    assert cli(*command, path).returncode == 1
+    assert paid.dollars == WRITTEN_REPLIES + 2
+
+
+def test_a_roll_follows_the_tables_and_a_run_reuses_its_answers(cli, card, paid):
+    path = card("a", "b", settle="0s")
+    assert cli("roll", path).returncode == 0
+    rolled = by_name(cli("leaderboard", path, "--json").json())
+    assert set(rolled) == {"a", "b"}
+    assert "Nothing is new" in cli("roll", path).stdout
+    spent = paid.dollars
+    assert by_name(cli("run", "--config", path, "--json").json())["a"]["overall"] == rolled["a"]["overall"]
+    assert paid.dollars == spent
+
+
+def test_a_judge_marks_only_the_written_replies(cli, card, paid):
+    judge = {"judge_model": "judge", "judge_api_url": paid.url}
+    path = card("a", benchmarks=BENCHMARKS.replace("weight = 3", 'metric = "judge_score"'), **judge)
+    result = rolleval.run(path)
+    assert [bool(run.judge) for run in result.runs] == [True, False]
+    assert result.columns[0].metric == "judge_score"
+    assert result.table[0].overall
+
+
+def test_a_local_model_is_started_once_for_all_its_runs(card, vllm):
+    benchmarks = BENCHMARKS.replace('method = "text"', "").replace('metric = "acc_raw"', "")
+    local = {"model": vllm.settings["model"], "api_url": "", "server_command": vllm.settings["server_command"]}
+    result = rolleval.run(card(local | {"price": ""}, "a", benchmarks=benchmarks), max_cost=100)
+    assert result.complete, result.failures
+    assert len(result.runs) == 4
+    assert len(vllm.starts()) == 1
+
+
+def test_a_dry_run_shows_each_way_of_asking(cli, card, paid):
+    done = cli("run", "--config", card("a", "b"), "--dry-run", "--json")
+    assert list(done.json()["models"]) == ["a", "a on worded", "b", "b on worded"]
+    assert done.json()["models"]["b on worded"]["method"] == "text"
+    assert paid.dollars == 0
+    assert rolleval.list_runs() == []
+
+
+def test_what_makes_one_run_follows_a_table_or_refuses_it(cli, card):
+    path = card("a", "b", settle="0s")
+    assert "a pick asks all its rows in one way" in cli("pick", path).stderr
+    assert "takes one model" in cli("submit", "slurm", "--config", path, "--parts", 2, "--dry-run").stderr
+    assert "each needs a run of its own" in cli("prompts", "--config", path, "--model", "a", "--output", "-").stderr
+    assert "--part divides one run" in cli("run", "--config", path, "--part", "1/2").stderr
+    cli("prompts", "--config", path, "--model", "a", "--datasets", "fragen", "--output", "requests.jsonl")
+    assert len(read_jsonl(Path("requests.jsonl"))) == ROWS["fragen"]
+
+    watch = read_watch(path)
+    assert forms.model_for(forms.EvaluateForm(model="a", datasets=["worded"]), watch).config.shots == 2
+    assert forms.model_for(forms.EvaluateForm(model="a", datasets=["worded"], shots=1), watch).config.shots == 1
+    with pytest.raises(InputError, match="each needs a run of its own"):
+        forms.model_for(forms.EvaluateForm(model="a"), watch)
+
+    weighted = card("a", "b", benchmarks='[benchmarks.quiz]\ndata = "quiz.jsonl"\nweight = 2', settle="0s")
+    assert "weight in benchmarks.quiz" in cli("pick", weighted).stderr
+
+
+def test_a_models_table_overrides_a_benchmarks(card):
+    path = card("a", {"model": "b", "shots": 1, "benchmarks": {"worded": {"shots": 0}}})
+    shots = {model.name: model.config.shots for model in read_file(path).divided}
+    assert shots == {"a": 0, "a on worded": 2, "b": 1, "b on worded": 0}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("shots = 2", "shot = 2", "benchmarks.worded.shot is not a setting (did you mean shots?)"),
+        ("shots = 2", "shots = -1", "benchmarks.worded.shots should be greater than or equal to 0"),
+        ("shots = 2", "limit = 2", "benchmarks.worded.limit belongs above every table"),
+        ("weight = 3", 'weight = "much"', "benchmarks.quiz.weight should be a valid number"),
+        ('"acc_raw"', '"acc_rew"', "(did you mean acc_raw?)"),
+        ('method = "text"', "", 'benchmarks.worded.metric: acc_raw needs method = "text"'),
+        ("shots = 2", 'protocol = "repared"', "benchmarks.worded.protocol"),
+        ('quiz]\ndata = "quiz.jsonl"', "rubbin]", "benchmarks.rubbin is no built-in dataset (did you mean rubin?)"),
+        ("[benchmarks.quiz]", "[benchmark.quiz]", "benchmark is not a setting (did you mean benchmarks?)"),
+        ('model = "b"', 'modle = "b"', "model 2: modle is not a setting (did you mean model?)"),
+        ("max_tokens", 'model_id = "x"\nmax_tokens', "would give all the models the same answers"),
+    ],
+)
+def test_a_mistake_is_one_message_with_its_place(cli, card, paid, old, new, message):
+    path = card("a", "b")
+    path.write_text(path.read_text().replace(old, new))
+    done = cli("run", "--config", path)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert str(path) in done.stderr
+    assert paid.dollars == 0
