@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from string import ascii_uppercase
 
-from rolleval.advice import option_name
+from rolleval.advice import fetch_command, option_name
 from rolleval.config import BUILT_IN_PROTOCOLS, DataConfig, Hub, RunConfig
 from rolleval.datasets import catalog, folders
 from rolleval.datasets.benchmark import Benchmark, has_shots, rotations_of, split_of
@@ -152,7 +152,7 @@ def no_such_subset(pattern: str, offered: Sequence[str]) -> InputError:
 
 
 def warn_of_missing_subsets(
-    pinned: PinnedBenchmark, origin: str, offered: Iterable[str], patterns: Sequence[str]
+    store: Store, pinned: PinnedBenchmark, origin: str, offered: Iterable[str], patterns: Sequence[str]
 ) -> PinnedBenchmark:
     """Add a warning if the rows are from a hub that lacks some of the published subsets that the patterns name."""
     published = matching(pinned.benchmark.layout.published_subsets(), patterns)
@@ -164,7 +164,7 @@ def warn_of_missing_subsets(
     warning = (
         f"{HUB_TITLES[origin]} did not offer {len(missing)} of the {len(published)} published subsets of {name} that "
         f"were asked for: {excerpt(', '.join(missing), 200)}. A score without them does not compare with one on all. "
-        f"`rolleval fetch {name}` looks for them again."
+        f"`{fetch_command(store.uri, name, origin, pinned.split)}` looks for them again."
     )
     # A manifest keeps warnings by subset, so this one travels with the first. The store's pin stays as it is.
     noted = first.model_copy(update={"warnings": (warning, *first.warnings)})
@@ -238,8 +238,9 @@ class _Source:
                 for subset, pinned in listing.pinned.items()
             }
             log.info(
-                "%s: using the rows fetched from %s on %s. `rolleval fetch %s` looks for newer ones.",
-                *(name, listing.origin, listing.listed_at.date(), name),
+                "%s: using the rows fetched from %s on %s. `%s` looks for newer ones.",
+                *(name, listing.origin, listing.listed_at.date()),
+                fetch_command(self._store.uri, name, listing.origin, self._split),
             )
         else:
             # Rows fetched from files never mix with a hub's.
@@ -261,7 +262,7 @@ class _Source:
             fetch_own_shots(self._store, self._options, self.benchmark, self._origin)
         pinned = PinnedBenchmark(self.benchmark, self._split, [self._pinned[name] for name in self.wanted])
         origin = self._origin or (self._listing.origin if self._listing else "")
-        return warn_of_missing_subsets(pinned, origin, self.offered, self._patterns)
+        return warn_of_missing_subsets(self._store, pinned, origin, self.offered, self._patterns)
 
     def _pin_what_is_due(self) -> None:
         due = [name for name in self.wanted if name in self._offer and (self._refresh or name not in self._pinned)]
