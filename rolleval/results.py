@@ -254,6 +254,8 @@ class AllPrompts(Record):
 
 class BenchmarkResult(GroupResult):
     title: str
+    skipped: int = 0
+    """The broken rows that `--skip-broken-rows` has left out of the set. They are not among `rows`."""
     unasked: int = 0
     """The `failed` samples that have not had all their tries."""
     partial: Partial | None = None
@@ -570,6 +572,8 @@ class RunResult(Record):
     seconds: float = 0.0
     usage: Usage = Usage()
     """The usage covers all the answers that the scores rest on, whichever run asked for them."""
+    usage_by_benchmark: dict[str, Usage] = {}
+    """An answer that two benchmarks share counts in both."""
     billed: Usage = Usage()
     """The bill covers the answers that this run itself asked for, over all its attempts."""
     lost: Usage = Usage()

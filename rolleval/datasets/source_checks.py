@@ -115,5 +115,5 @@ def _look_at(
         datasets.save_listing(store, benchmark.name, listing_name, listing)
     found = PinnedBenchmark(benchmark, split, [pinned[name] for name in matching(pinned, patterns)])
     if offer or not known:
-        return warn_of_missing_subsets(found, origin, [*offer, *pinned], patterns)
-    return warn_of_missing_subsets(found, known.origin, known.offered, patterns)
+        return warn_of_missing_subsets(store, found, origin, [*offer, *pinned], patterns)
+    return warn_of_missing_subsets(store, found, known.origin, known.offered, patterns)

@@ -52,7 +52,7 @@ def open_text(path: Path, label: str, encoding: str | None = None) -> Iterator[T
     except UnicodeError:
         raise InputError(
             f"{label}, line {_first_damaged_line(path, encoding)}: the bytes are not valid {encoding}. "
-            "Save the file as UTF-8, or name its encoding with --encoding."
+            "Save the file as UTF-8."
         ) from None
 
 
@@ -66,7 +66,7 @@ def _encoding_of(path: Path, label: str, size: int, changed_at: int) -> str:
         content = file.read(min(size, _DETECTED_BYTES))
     encoding = chardet.detect(content, max_bytes=_DETECTED_BYTES, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     if encoding.startswith("Windows"):
-        log.warning("%s is read as %s. If that is wrong, save it as UTF-8 or give --encoding.", label, encoding)
+        log.warning("%s is read as %s. If that is wrong, save it as UTF-8.", label, encoding)
     return encoding.lower()
 
 

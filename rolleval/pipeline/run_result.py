@@ -96,6 +96,7 @@ def save_result(
             "reused_oldest": oldest,
             "reused_newest": newest,
             "usage": used.bill.usage(run.model.price),
+            "usage_by_benchmark": {name: _usage_of(run, name, scores) for name in benchmarks},
             "billed": bill_and_compact(run, run.model).usage(run.model.price),
             "price": run.model.price,
             "served_models": evidence.seen.get("served_model", []),
@@ -132,6 +133,11 @@ def _finding_warnings(run: Run, benchmarks: Mapping[str, BenchmarkResult]) -> It
 def _leak_in_words(finding: KeyFinding) -> str:
     share = finding.leaked_share
     return f"about {share.value:.1%} [{share.low:.1%}, {share.high:.1%}] of the cloze rows in {finding.release}"
+
+
+def _usage_of(run: Run, benchmark: str, scores: list[PartialScores]) -> Usage:
+    used = [of_unit.usage_by_benchmark[benchmark] for of_unit in scores if benchmark in of_unit.usage_by_benchmark]
+    return UsedAnswers.total(used).bill.usage(run.model.price)
 
 
 def _refuse_thinking_alone(benchmarks: Mapping[str, BenchmarkResult], evidence: Evidence) -> None:

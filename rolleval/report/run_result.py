@@ -80,6 +80,7 @@ def result_blocks(result: RunResult, *, to_publish: bool = False, with_paths: bo
         yield Line(_usage(result))
     elif result.scoring_id:
         yield Line(_costs(result))
+        yield from _costs_by_benchmark(result)
         judge = result.judge
         if judge:
             cost = dollars(judge.billed.dollars)
@@ -242,6 +243,13 @@ def _costs(result: RunResult) -> str:
     return f"{asked} Tokens billed to this run: {tokens}. Cost: {cost}"
 
 
+def _costs_by_benchmark(result: RunResult) -> Iterator[Line]:
+    usages = result.usage_by_benchmark
+    costs = [f"{name} {dollars(usage.dollars)}" for name, usage in usages.items() if usage.dollars is not None]
+    if len(costs) > 1:
+        yield Line(f"By benchmark{', with the reused answers' if result.reused else ''}: {', '.join(costs)}.")
+
+
 def _usage(result: RunResult) -> str:
     usage = result.usage
     cost = f", worth {dollars(usage.dollars)}" if usage.dollars is not None else ""
@@ -373,7 +381,8 @@ def _statuses(result: BenchmarkResult) -> str:
     counts = ", ".join(f"{number:,} {status}" for status, number in numbers.items())
     keyed = f"; {result.scored:,} have a key" if 0 < result.scored < result.rows else ""
     samples = f" in {result.samples:,} samples" if result.samples != result.rows else ""
-    return f"{counted(result.rows, 'row')}{samples}: {counts}{keyed}"
+    skipped = f"; {counted(result.skipped, 'broken row')} skipped" if result.skipped else ""
+    return f"{counted(result.rows, 'row')}{samples}: {counts}{keyed}{skipped}"
 
 
 def _dates_blocks(result: BenchmarkResult) -> Iterator[Block]:

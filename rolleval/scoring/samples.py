@@ -79,6 +79,7 @@ class PartialScores:
     tallies: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     symptoms: dict[str, Symptoms] = field(default_factory=lambda: defaultdict(Symptoms))
     usage: UsedAnswers = field(default_factory=UsedAnswers)
+    usage_by_benchmark: dict[str, UsedAnswers] = field(default_factory=lambda: defaultdict(UsedAnswers))
     judge_usage: UsedAnswers = field(default_factory=UsedAnswers)
     seen: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """The distinct values of some columns of the answers, and examples of the errors under each status."""
@@ -129,7 +130,8 @@ def benchmark_results(run: Run, scores: Sequence[PartialScores]) -> dict[str, Be
             aggregation=manifest.protocol.aggregation,
             cutoff=run.scoring_config.cutoff,
         )
-        results[selected.name] = summarise(benchmark, tallies, wanted)
+        skipped = sum(subset.skipped_rows for subset in selected.subsets)
+        results[selected.name] = summarise(benchmark, tallies, wanted).model_copy(update={"skipped": skipped})
         picks[selected.name] = KeyTally.total([tally.keys for tally in tallies]).counts()
     # The benchmarks are tested together, since they share the chance of a false finding.
     for name, findings in find_memorised_keys(picks).items():
@@ -190,6 +192,7 @@ class _ShardScorer:
         self._shared_keys = shared_keys
         self._used: set[str] = set()
         """The cache keys of the answers and verdicts that have been counted."""
+        self._used_by_benchmark: dict[str, set[str]] = defaultdict(set)
 
     def chunks(self, shard: Shard) -> Iterator[list[_Asked]]:
         """Load a shard's prompts with their answers and verdicts. Only long replies make more than one chunk."""
@@ -291,21 +294,19 @@ class _ShardScorer:
     def _note_usage(self, shard: Shard, chunk: list[_Asked]) -> None:
         """Count each answer and verdict once, however many rows rest on it."""
         partition = self._prompts.partition(shard)
-        answers = self._not_yet_used(asked.answer for asked in chunk)
+        used = self._used_by_benchmark[shard.benchmark]
+        of_benchmark = _not_yet_used((asked.answer for asked in chunk), used)
+        self.scores.usage_by_benchmark[shard.benchmark].add(partition, of_benchmark, self._shared_keys)
+        answers = _not_yet_used(of_benchmark, self._used)
         self.scores.usage.add(partition, answers, self._shared_keys)
         self._note_answers(answers)
         self._note_servers("model", answers)
         for prompt, _, outcome in chunk:
             if outcome:
-                verdicts = self._not_yet_used(outcome.tries)
+                verdicts = _not_yet_used(outcome.tries, self._used)
                 shared = {verdict.key for verdict in verdicts} if prompt.key in self._shared_keys else set()
                 self.scores.judge_usage.add(partition, verdicts, shared)
                 self._note_servers("judge", verdicts)
-
-    def _not_yet_used(self, answers: Iterable[Answer | None]) -> list[Answer]:
-        by_key = {answer.key: answer for answer in answers if answer and answer.key not in self._used}
-        self._used.update(by_key)
-        return list(by_key.values())
 
     def _note_answers(self, first_used: list[Answer]) -> None:
         for name in ("served_model", "system_fingerprint"):
@@ -365,6 +366,13 @@ def _with_valid_acc(score: SampleScore, answer: Answer | None) -> SampleScore:
     if answer is None or is_blank(answer.reply):
         return score._replace(values={**score.values, "coverage": 0.0})
     return score._replace(values={**score.values, "coverage": 1.0, "valid_acc": score.values["acc"]})
+
+
+def _not_yet_used(answers: Iterable[Answer | None], used: set[str]) -> list[Answer]:
+    """Return the answers whose cache keys are not in `used`, and add those to it."""
+    by_key = {answer.key: answer for answer in answers if answer and answer.key not in used}
+    used.update(by_key)
+    return list(by_key.values())
 
 
 def _note_likelihoods(tally: Tally, scores: Iterable[SampleScore]) -> None:

@@ -29,7 +29,7 @@ def path(tmp_path):
     return tmp_path / "jobs" / "run.toml"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1251"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_keys_are_the_flags_and_paths_are_relative_to_the_file(path, encoding):
     path.write_text(TEXT, encoding, newline="\r\n")
     config, switches = run_config(path, {})

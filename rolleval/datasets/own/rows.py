@@ -499,17 +499,18 @@ class OwnReading:
     def _unreadable(self, name: str, value: Any, options: RowOptions) -> BrokenRowError:
         found = self._readings(value, options)
         if not found or name not in self._columns.of("answer"):
-            return BrokenRowError(f"the answer {quoted(value)} names none of the row's options{self._key_advice(name)}")
+            advice = self._key_advice(name, found.keys())
+            return BrokenRowError(f"the answer {quoted(value)} names none of the row's options{advice}")
         offered = found.keys() | (COUNTS if found.keys() & COUNTS else ())
         choices = ", or ".join(f"--columns {way}={name} for {words}" for way, words in WAYS.items() if way in offered)
         return UnclearFileError(f"the answer {quoted(value)} can be read in more than one way. Add {choices}")
 
-    def _key_advice(self, name: str) -> str:
+    def _key_advice(self, name: str, fitting: Collection[Way]) -> str:
         """Say what else the key may be, where a column fits the rows in another way, or not at all."""
         if name not in self._readable:
             return f". If the column {name} does not hold the key, name the one that does with --columns answer=COLUMN"
         role = next(role for role in KEY_ROLES if name in self._columns.of(role))
-        others = [way for way in WAYS if way in self._ways[name] - self._ways_of(name, role)]
+        others = [way for way in fitting if way in self._ways[name] - self._ways_of(name, role)]
         if not others:
             return ""
         return f". If the column {name} holds {WAYS[others[0]]}, give it as --columns {others[0]}={name}"

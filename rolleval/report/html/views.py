@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from itertools import groupby
@@ -12,6 +13,7 @@ from urllib.parse import urlencode
 from markupsafe import Markup
 
 from rolleval.analysis.audit import count_faults, scored_shards, sum_counts
+from rolleval.analysis.lengths import ByLength, LengthBin, accuracy_by_length
 from rolleval.analysis.standings import FINE_DIMENSIONS, MOST_GROUPS, Change, Standings
 from rolleval.datasets.arxivroll import release_dates
 from rolleval.datasets.benchmark import Row
@@ -22,7 +24,7 @@ from rolleval.report.cells import METRIC_TITLES as TERMINAL_TITLES
 from rolleval.report.html import charts
 from rolleval.report.html.charts import Bounds
 from rolleval.report.run_result import basis_of_cost, lost_in_words
-from rolleval.results import BITS_PER_BYTE, BenchmarkResult, Curve, GroupResult, Metric, RunResult
+from rolleval.results import BITS_PER_BYTE, BenchmarkResult, Curve, GroupResult, Metric, RunResult, Usage
 from rolleval.runs.prompts import Prompts
 from rolleval.runs.run import Run
 from rolleval.secrets import hidden_url, masked
@@ -219,7 +221,7 @@ def against_cost(table: Standings, runs: Sequence[Run], labels: Sequence[str]) -
 
     The cost is in dollars if at least two runs have a price, and otherwise in tokens.
     """
-    usages = {placing.number: runs[placing.number].result.usage for placing in table.placings}
+    usages = {placing.number: usage_of(runs[placing.number].result, table.benchmark) for placing in table.placings}
     unit = "dollars" if sum(usage.dollars is not None for usage in usages.values()) > 1 else "tokens"
     points = {}
     lacking = []
@@ -232,6 +234,30 @@ def against_cost(table: Standings, runs: Sequence[Run], labels: Sequence[str]) -
         else:
             lacking.append(labels[placing.number])
     return charts.against_cost("Accuracy against cost", unit, points) if len(points) > 1 else None, lacking
+
+
+def usage_of(result: RunResult, benchmark: str) -> Usage:
+    """Return what one benchmark's answers took. A stored result may have only the sum, and then this is empty."""
+    return result.usage if len(result.benchmarks) == 1 else result.usage_by_benchmark.get(benchmark, Usage())
+
+
+def by_length(run: Run, name: str) -> list[ByLength]:
+    # The report says elsewhere why samples cannot be read.
+    with suppress(RollevalError):
+        return accuracy_by_length(run, name)
+    return []
+
+
+def span_of(lengths: LengthBin) -> str:
+    return (
+        f"{lengths.shortest:,}" if lengths.shortest == lengths.longest else f"{lengths.shortest:,}–{lengths.longest:,}"
+    )
+
+
+def length_chart(breakdown: ByLength, chance: float | None) -> Markup:
+    accs = {span_of(one): one.acc for one in breakdown.bins}
+    bounds = dict.fromkeys(accs, Bounds(chance, None))
+    return charts.intervals(f"Accuracy by the length of the {breakdown.subject}", {"acc": accs}, bounds)
 
 
 def _accs(groups: Mapping[str, GroupResult]) -> dict[str, Metric | None]:
