@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import date
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
@@ -17,8 +17,9 @@ from rolleval.control import Progress
 from rolleval.errors import InputError
 from rolleval.report.output_files import sink
 from rolleval.results import RunState, RunSummary
+from rolleval.runs.cards import open_runs, runs_of_one_model, weightings_of
 from rolleval.runs.listing import RunFilter, listed_runs
-from rolleval.runs.run import open_run
+from rolleval.runs.run import Run, open_run
 from rolleval.store.files import Store, open_store
 
 if TYPE_CHECKING:
@@ -92,6 +93,7 @@ def compare(
     """
     from rolleval.analysis import comparison
     from rolleval.analysis.arxivroll_scores import read_public_scores
+    from rolleval.analysis.card_comparison import compare_models
     from rolleval.report.tables import csv_writer
 
     if len(runs) < (2 if flipped or subsets or fail_if_worse is not None else 1):
@@ -110,15 +112,19 @@ def compare(
     opened = store_at(store)
     with sink(os.fspath(flipped), "--flipped") if flipped else nullcontext() as file:
         write = csv_writer(file, list(comparison.Flip.model_fields)) if file else lambda _: None
-        compared = comparison.compare(
-            opened,
-            runs,
-            metric,
-            scores,
-            lambda flip: write([dict(flip).values()]),
-            options.subsets,
-            no_samples=no_samples,
-        )
+
+        def compare_runs(references: Sequence[str], globs: Sequence[str]) -> "Comparison":
+            return comparison.compare(
+                opened,
+                references,
+                metric,
+                scores,
+                lambda flip: write([dict(flip).values()]),
+                globs,
+                no_samples=no_samples,
+            )
+
+        compared = compare_models(opened, runs, metric, options.subsets, compare_runs)
     if fail_if_worse is None:
         return compared
     return comparison.with_gate(compared, fail_if_worse, _MIN_SHARED if min_shared is None else min_shared)
@@ -245,28 +251,49 @@ def export(
         raise InputError("--add-to needs --format mera")
     if (developer or organization) and format != "eee":
         raise InputError("--developer and --organization need --format eee")
-    stored = open_run(store_at(store), run, scoring=scoring)
+    opened = store_at(store)
+    if scoring or format == "bundle":
+        chosen = [open_run(opened, run, scoring=scoring)]
+    else:
+        chosen = runs_of_one_model(opened, run)
     if format == "eee":
-        for path in write_records(stored, os.fspath(output), developer, organization):
-            log.info("Wrote %s", path)
+        for stored in chosen:
+            for path in write_records(stored, os.fspath(output), developer, organization):
+                log.info("Wrote %s", path)
         return
     if format == "bundle":
         from rolleval.exchange.bundles import export_bundle
 
-        export_bundle(stored, os.fspath(output))
+        export_bundle(chosen[0], os.fspath(output))
         return
     with sink(os.fspath(output), "--output") as file:
         if format == "mera":
+            stored = _run_to_submit(chosen)
+            chosen = [stored]
             write_submission(
                 stored.store, stored.manifest, stored.result, file, Path(add_to).expanduser() if add_to else None
             )
         else:
             writers = {"jsonl": formats.write_jsonl, "csv": formats.write_csv, "parquet": formats.write_parquet}
-            writers[format](sample_tables(stored.store, stored.result), file)
-    if stored.result.retry:
-        log.warning("%s", retry_notice(stored.result.retry))
-    if not stored.result.complete:
-        log.warning("%s", incomplete_notice(stored.result))
+            tables = [sample_tables(stored.store, stored.result) for stored in chosen]
+            writers[format](chain.from_iterable(tables), file)
+    for stored in chosen:
+        if stored.result.retry:
+            log.warning("%s", retry_notice(stored.result.retry))
+        if not stored.result.complete:
+            log.warning("%s", incomplete_notice(stored.result))
+
+
+def _run_to_submit(of_a_model: Sequence[Run]) -> Run:
+    from rolleval.datasets.catalog import benchmark_named
+
+    with_tasks = [
+        run for run in of_a_model if any(benchmark_named(b.name).submission_name for b in run.manifest.benchmarks)
+    ]
+    first, *others = with_tasks or of_a_model[:1]
+    for other in others:
+        log.warning("Run %s has further tasks. To add them, export it with --add-to and this file.", other.id)
+    return first
 
 
 def write_report(
@@ -294,9 +321,9 @@ def write_report(
     if mlflow:
         check_mlflow()
     opened = store_at(store)
-    chosen = list({run.id: run for run in (open_run(opened, name) for name in runs or ["latest"])}.values())
+    chosen = list({run.id: run for name in runs or ["latest"] for run in _runs_to_report(opened, name)}.values())
     with sink(os.fspath(output), "--output") as file, collected_figures() as drawn:
-        page = report_page(chosen, no_samples=no_samples)
+        page = report_page(chosen, weightings=weightings_of(run.config for run in chosen), no_samples=no_samples)
         file.write(page.encode())
     saved = save_figures(drawn, chosen, Path(figures).expanduser(), figure_formats) if figures else []
     if mlflow:
@@ -304,6 +331,16 @@ def write_report(
             own_page = page if len(chosen) == 1 else report_page([run], no_samples=no_samples)
             log.info("Run %s is %s in MLflow.", run.id, log_to_mlflow(run, own_page))
     return [Path(output).expanduser().absolute(), *saved]
+
+
+def _runs_to_report(store: Store, reference: str) -> list[Run]:
+    """Open all that a reference stands for. A run without scores is left out, unless there is no other."""
+    found = open_runs(store, reference)
+    scored = [run for run in found if run.result.scoring_id] or found
+    for run in found:
+        if run not in scored:
+            log.warning("Run %s, of %s, has no scores yet, and is left out.", run.id, run.result.label)
+    return scored
 
 
 def _names_a_run(store: Store, what: str, options: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """Find the runs that belong together, since one `rolleval run` of several models and benchmarks, a card, made them."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -10,6 +11,9 @@ from rolleval.runs.run import Run, open_run
 from rolleval.store import runs
 from rolleval.store.files import Store, open_store
 from rolleval.store.manifest import Manifest
+from rolleval.text import excerpt
+
+log = logging.getLogger(__name__)
 
 
 def manifests_of(store: Store, reference: str) -> list[Manifest]:
@@ -21,6 +25,16 @@ def manifests_of(store: Store, reference: str) -> list[Manifest]:
 
 def open_runs(store: Store, reference: str) -> list[Run]:
     return [open_run(store, manifest.run_id) for manifest in manifests_of(store, reference)]
+
+
+def runs_of_one_model(store: Store, reference: str) -> list[Run]:
+    """Open a model's runs. If the reference stands for several models, take the last and say so."""
+    found = open_runs(store, reference)
+    name = found[-1].manifest.row
+    others = dict.fromkeys(str(run.manifest.row) for run in found if run.manifest.row != name)
+    if others:
+        log.warning("This takes one model, %s. For another, give its name: %s.", name, excerpt(", ".join(others), 200))
+    return [run for run in found if run.manifest.row == name]
 
 
 def card_of(store: Store, reference: str) -> dict[str, list[Run]]:

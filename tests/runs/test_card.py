@@ -83,6 +83,20 @@ def test_a_file_gives_one_table_and_the_other_commands_follow(cli, card, paid):
     assert list(cli("show", row["asked"]["worded"]["run_id"], "--json").json()["benchmarks"]) == ["worded"]
     assert "stands for 2 runs" in cli("retry", "a", "--only", "failed").stderr
 
+    for references in (["a", "b"], ["latest"], ["a", "latest"]):
+        compared = cli("compare", *references, "--json").json()
+        assert [run["model"] for run in compared["runs"]] == ["a", "b"]
+        assert set(compared["runs"][1]["differences"]) == set(ROWS)
+    assert cli("compare", "a", "b", "--fail-if-worse", 0.01).returncode == 0
+    assert (
+        "cannot check worded"
+        in cli("compare", "a", by_name(done.json())["b"]["asked"]["quiz"]["run_id"], "--fail-if-worse", 0.01).stderr
+    )
+    assert len(cli("export", "a").stdout.splitlines()) == sum(ROWS.values())
+    assert "This takes one model, b." in cli("export", "latest").stderr
+    page = cli("report", "--output", "-").stdout
+    assert all(run["run_id"] in page for run in done.json()["runs"])
+
     spent = paid.dollars
     again = cli("run", "--config", path)
     assert paid.dollars == spent

@@ -158,6 +158,19 @@ def pick(scene):
     return partial(scene.command, "pick", scene.watch_file("a", "b"))
 
 
+def card(scene):
+    """Two models have two runs each, on half of the rows, since only one half is asked with a shot."""
+    scene.requests = 2 * ROWS
+    rows = read_jsonl(scene.rows["data"]["quiz"])
+    shot = {"question": "A shot", "A": "x", "B": "y", "answer": "A"}
+    first = write_jsonl(scene.folder / "first.jsonl", rows[: ROWS // 2])
+    second = write_jsonl(scene.folder / "second.jsonl", [*rows[ROWS // 2 :], shot])
+    benchmarks = {"quiz": {}, "with_a_shot": {"data": second, "shots": 1}}
+    models = [scene.paid_model | {"model": name} for name in ("a", "b")]
+    file = scene.file({"data": {"quiz": first}, "benchmarks": benchmarks, "models": models})
+    return partial(scene.command, "run", "--config", file)
+
+
 def pattern(scene):
     # The two checkpoints differ on every row, so they share no verdict.
     scene.requests = 2 * ROWS
@@ -291,13 +304,13 @@ def warnings(scene, start):
     assert re.search("no readable (answer|verdict)", child.output), child.output
 
 
-WAYS_IN = [run, resume, retry, rescore, merge, import_, roll, pick, pattern, form, key_audit, python]
+WAYS_IN = [run, resume, retry, rescore, merge, import_, roll, pick, card, pattern, form, key_audit, python]
 GUARANTEES = [ctrl_c, stop, kill_9, cap, fair_cap, two_at_once, faulty_endpoint, warnings]
 DOES_NOT_APPLY = {
     (key_audit, stop): "`stop` takes a run, and an audit records none",
     (key_audit, cap): "`audit` has no --max-cost: it asks a local model or a vLLM, and at most 256 rows a release",
     (key_audit, warnings): "warnings are about scores, and an audit has none",
-    **{(way, fair_cap): "it pays for one model" for way in WAYS_IN if way not in (roll, pick)},
+    **{(way, fair_cap): "it pays for one model" for way in WAYS_IN if way not in (roll, pick, card)},
 }
 
 
