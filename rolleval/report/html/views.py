@@ -225,7 +225,8 @@ def against_cost(table: Standings, runs: Sequence[Run], labels: Sequence[str]) -
     unit = "dollars" if sum(usage.dollars is not None for usage in usages.values()) > 1 else "tokens"
     points = {}
     lacking = []
-    for placing in table.placings:
+    # In the order of the runs, each has the same colour on every benchmark.
+    for placing in sorted(table.placings, key=lambda placing: placing.number):
         usage = usages[placing.number]
         cost = usage.dollars if unit == "dollars" else usage.prompt_tokens + usage.completion_tokens or None
         acc = placing.figures.metrics["acc"]
