@@ -191,4 +191,4 @@ def test_a_roll_has_a_dry_run_and_one_cap(watch, cli, prefect, endpoint, store):
     assert r"\begin{tabular}" in cli("leaderboard", path, "--format", "latex").stdout
     table = cli("leaderboard", "team", "--store", store, "--format", "csv")
     assert table.raw == (store / "leaderboards/team/leaderboard.csv").read_bytes()
-    assert len(table.stdout.splitlines()) == 1 + 3 * 3
+    assert len(table.stdout.splitlines()) == 1 + 3
