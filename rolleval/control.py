@@ -13,7 +13,17 @@ from rolleval.budget import Budget, Role
 from rolleval.results import StopKind, StopReason
 
 Phase = Literal[
-    "starting", "queueing", "sharing", "planning", "joining", "loading", "asking", "waiting", "scoring", "reporting"
+    "starting",
+    "queueing",
+    "sharing",
+    "planning",
+    "joining",
+    "loading",
+    "asking",
+    "waiting",
+    "scoring",
+    "reporting",
+    "unpacking",
 ]
 PHASES: dict[Phase, str] = {
     "starting": "Starting Prefect",
@@ -26,6 +36,7 @@ PHASES: dict[Phase, str] = {
     "waiting": "Waiting for the Batch API",
     "scoring": "Scoring",
     "reporting": "Writing the report",
+    "unpacking": "Unpacking the bundle",
 }
 
 GRACE_SECONDS = 25

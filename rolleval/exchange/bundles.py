@@ -84,6 +84,7 @@ def import_bundle(file: str, location: str, runner: Runner) -> RunResult:
                 _check_not_stopped(runner)
                 return _known_result(store, manifest) or _add(store, manifest, archive, header, runner)
 
+        runner.begin_with("unpacking")
         return runner.supervise(add)
 
 

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from rolleval.advice import StoppedError, for_a_terminal, reason_of
 from rolleval.budget import Budget
-from rolleval.control import GRACE_SECONDS, Control, Progress, RateMeter, Stop, Wait, combine_progress
+from rolleval.control import GRACE_SECONDS, Control, Phase, Progress, RateMeter, Stop, Wait, combine_progress
 from rolleval.errors import InputError, RollevalError, StoreError
 from rolleval.models.accounts import sharing_accounts
 from rolleval.models.model import Model
@@ -107,6 +107,10 @@ class Runner:
         if not instead:
             raise KeyboardInterrupt
         return instead()
+
+    def begin_with(self, phase: Phase) -> None:
+        """Show this phase until the first attempt, for a command that does not start Prefect."""
+        self._progress.phase = phase
 
     def wind_up(self) -> None:
         """Say that the result is known. Prefect retries a lost API for minutes, which must not hold the command up."""

@@ -84,6 +84,7 @@ def test_an_imported_run_is_verified_rescored_compared_reported_and_sent_on(eval
         ["report", "main", own.run_id],
         ["contamination", "main"],
         ["audit", sent.run_id],
+        ["leaderboard", "main", own.run_id],
         ["prune"],
         ["export", "main", "--format", "bundle", "--output", "again.zip"],
         ["verify"],
@@ -99,6 +100,15 @@ def test_an_imported_run_is_verified_rescored_compared_reported_and_sent_on(eval
 def test_the_samples_arrive_as_they_were(evaluate, options):
     sent = evaluate(**options)
     assert samples_of(rolleval.import_bundle(bundled(sent), store=TEAM)) == samples_of(sent)
+
+
+def test_a_benchmarks_metric_and_weight_travel_but_not_its_paths(endpoint, rows, store):
+    tables = {FULL: {"data": rows, "weight": 3}}
+    rolleval.run(model="m", api_url=endpoint.url, datasets=[FULL], benchmarks=tables, limit=1, store=store)
+    rolleval.export("latest", BUNDLE, store=store, format="bundle")
+    table = json.loads(members()["run.json"])["manifest"]["config"]["benchmarks"][FULL]
+    assert table["weight"] == 3
+    assert table["data"] is None
 
 
 def test_a_sampled_run_keeps_its_sample(evaluate, tmp_path):
@@ -206,6 +216,12 @@ def test_a_judge_of_the_importers_own_keeps_its_verdicts_apart(evaluate, judge, 
     assert judged.benchmarks["quiz"].metrics["judge_score"].value == 1
     assert not Path(TEAM, "answers").exists()
     assert not problems_in(TEAM)
+
+
+def test_keys_can_be_corrected_in_an_imported_run(evaluate, quiz):
+    rolleval.import_bundle(bundled(evaluate(**quiz)), store=TEAM)
+    Path("keys.csv").write_text("id,key\n0,B\n")
+    assert samples_of(rolleval.rescore(store=TEAM, keys=["keys.csv"]))[0]["target"] == "B"
 
 
 def test_a_stated_score_counts_for_nothing(evaluate, caplog):
