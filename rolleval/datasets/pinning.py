@@ -294,6 +294,8 @@ class SubsetReader:
         self._skips_broken_rows = options.skip_broken_rows
         self.broken_rows = 0
         self._first_fault = ""
+        self._first_broken_place = ""
+        """A warning names only the place, since a fault may quote a row of a private set."""
         self.is_home_built: bool | None = None
         self._position = 0
         self._hashes_by_id: dict[int, str] = {}
@@ -314,7 +316,7 @@ class SubsetReader:
         if self.broken_rows:
             skipped.append(
                 f"{self._subset} is scored without its broken rows, {self._broken_share}. If they counted as wrong, "
-                f"its scores would shrink by {self.broken_rows / self._position:.1%}. The first is {self._first_fault}."
+                f"its scores would shrink by {self.broken_rows / self._position:.1%}. The first is in {self._first_broken_place}."
             )
         return (
             skipped
@@ -343,7 +345,9 @@ class SubsetReader:
 
     def _rows_of(self, file: LocalFile) -> Iterator[StoredRow]:
         def note_broken(error: BrokenRowError) -> None:
-            self._first_fault = self._first_fault or f"{file.label}, {raw_rows.location}: {error}"
+            if not self.broken_rows:
+                self._first_broken_place = f"{file.label}, {raw_rows.location}"
+                self._first_fault = f"{self._first_broken_place}: {error}"
             self.broken_rows += 1
             self._position += 1
             if self.broken_rows == self._position == _MOST_BROKEN_AT_THE_START:

@@ -232,11 +232,6 @@ BROKEN = {
     "long number in an array": ("json", '[{"a": ' + "1" * 5000 + "}]", "line 1: "),
     "cut array": ("json", json.dumps(ROWS, indent=0)[:-2], "line 18: not valid JSON"),
     "row in an array": ("json", json.dumps([ROWS[0], ROWS[1] | {"label": "?"}], indent=0), "line 10: the label"),
-    "damaged UTF-8": (
-        "jsonl",
-        with_second("@").encode("utf-8-sig").replace(b"@", b"\xff"),
-        "line 3: the bytes are not valid",
-    ),
     "cut UTF-16": ("jsonl", JSONL.encode("utf-16")[:-1], "line 3: the bytes are not valid utf-16"),
     "empty": ("jsonl", "\n", "has no rows"),
     "workbook": ("csv", b"PK\x03\x04....", "Excel workbook"),

@@ -353,6 +353,7 @@ def settings_of(run: Run) -> dict[str, str]:
         "Thinking": result.thinking or "",
         "Reader of replies": f"version {result.reader_version}" if result.method == "generate" else "",
         "Request": json.dumps(request, ensure_ascii=False),
+        "Imported": "from a bundle, and scored here" if manifest.bundled_scoring else "",
         "Oldest reused answer": f"{result.reused_oldest:%Y-%m-%d %H:%M} UTC" if result.reused_oldest else "",
         "Run": f"{result.run_id}, scoring {result.scoring_id}",
         "Store": result.store,
