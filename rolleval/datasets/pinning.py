@@ -316,7 +316,8 @@ class SubsetReader:
         if self.broken_rows:
             skipped.append(
                 f"{self._subset} is scored without its broken rows, {self._broken_share}. If they counted as wrong, "
-                f"its scores would shrink by {self.broken_rows / self._position:.1%}. The first is in {self._first_broken_place}."
+                f"its scores would shrink by {self.broken_rows / self._position:.1%}. "
+                f"The first is in {self._first_broken_place}."
             )
         return (
             skipped

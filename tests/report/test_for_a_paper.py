@@ -65,7 +65,7 @@ def test_figures_are_saved_in_three_formats(evaluate, store, tmp_path):
         (".png", b"\x89PNG"),
     }
     assert not any(b"var(--" in file.read_bytes() for file in files)
-    assert ("var(--s0)" in page.read_text(), len(files)) == (True, 15)
+    assert ("var(--s0)" in page.read_text(), len(files)) == (True, 18)
 
 
 def test_a_submission_can_be_added_to_an_earlier_one(evaluate, cli, store, tmp_path):

@@ -72,7 +72,7 @@ def test_a_runs_own_report_has_its_figures_and_its_samples(evaluate, models, vis
     for ending in (("ceiling",), ("unparsed",), ("groups", "subset", "2024b_q_fin_c", "metrics", "acc", "low")):
         assert ("benchmarks", FULL, *ending) in paths
     assert page.inner_text("h1").startswith("good </script><img")
-    assert page.get_by_role("img").count() == 3
+    assert page.get_by_role("img").count() == 5
     check_filters(page, result)
     page.get_by_title("2024b_q_fin_c: 10 rows").press("Enter")
     assert found(page) == 1
