@@ -89,7 +89,7 @@ def with_files_named(values: Mapping[str, Any], folder: str = "") -> dict[str, A
         words += [item] if is_one_path else re.findall(r"[^,\s]+", item)
     names = []
     for word in words:
-        if not _is_location(word, folder):
+        if word in data or not _is_location(word, folder):
             names.append(word.lower())
             continue
         name = _name_of_file(word)

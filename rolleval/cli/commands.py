@@ -64,7 +64,7 @@ _SNAPSHOT = Family(
 )
 _GROUPS: dict[str, tuple[Command | Family, ...]] = {
     "Every day": (
-        Command(run_commands.run, _OF_A_RUN, _AN_API),
+        Command(run_commands.run, "--model NAME... --datasets NAME...", _AN_API),
         Command(result_commands.show, "[RUN]", "latest --format markdown"),
         Command(result_commands.runs, "", "--model 'gpt*'"),
         Command(analysis_commands.compare, "BASELINE [RUN...]", "gpt-6-luna latest"),

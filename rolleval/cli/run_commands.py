@@ -89,6 +89,8 @@ def _run_card(watch: "Watch", as_json: bool) -> int:
     with command_runner() as runner:
         card = start_card(watch, runner)
     advice = "The same command asks only what is missing."
+    if any(model.config.max_cost is not None for model in watch.models):
+        advice = "The same command asks only what is missing, and may spend its cap anew."
     if any(model.config.fresh or model.config.judge_fresh for model in watch.models):
         advice = f"The same command would ask all anew. To go on: {command_for('resume', 'latest', watch.store)}"
     return present_card(card, as_json=as_json, advice=advice)

@@ -83,8 +83,23 @@ def resolve(store: Store, config: DataConfig, *, refresh: bool = False) -> list[
         for pattern in config.subsets:
             if not matching(offered, [pattern]):
                 raise no_such_subset(pattern, offered)
-        pinned = [source.pin_all() for source in sources if source.wanted]
+        pinned = [_pinned_from(source, config) for source in sources if source.wanted]
     return separate_home_built(store, pinned)
+
+
+def _pinned_from(source: "_Source", config: DataConfig) -> PinnedBenchmark:
+    """Pin a source. Advice about its file names flags, which would reach the command's other sets too."""
+    name = source.benchmark.name
+    try:
+        return source.pin_all()
+    except InputError as error:
+        own_sets = {*config.datasets, *config.benchmarks}.difference(dataset_names())
+        if type(error) is not InputError or name not in own_sets or len(own_sets) < 2:
+            raise
+        raise InputError(
+            f'{error}\nFor this set alone, --columns goes into the config file: columns = "ROLE=COLUMN …" under '
+            f"[benchmarks.{name}]."
+        ) from None
 
 
 def resolve_shots(store: Store, config: DataConfig, benchmark: Benchmark) -> PinnedSubset:

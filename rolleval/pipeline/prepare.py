@@ -100,13 +100,13 @@ def new_run(config: RunConfig, checkpoint: TrainingStep | None = None, listed_as
     if config.part:
         run = shared_run(run, config)
     record_run(run)
-    announce(run)
+    announce(run, config.model)
     return run
 
 
-def announce(run: Run) -> None:
+def announce(run: Run, name: str) -> None:
     rows = f"{'at most ' if run.manifest.sampling else ''}{counted(run.manifest.rows, 'row')}"
-    log.info("Run %s: %s on %s.", run.id, run.manifest.row or run.manifest.model.name, rows)
+    log.info("Run %s: %s on %s.", run.id, name, rows)
     for contradiction in contradictions(run):
         log.warning("%s", contradiction)
 

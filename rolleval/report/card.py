@@ -67,7 +67,7 @@ def card_blocks(card: CardResult) -> Iterator[Block]:
         rows.append([*words, f"{result.asked:,}", f"{result.reused:,}", dollars_or_dash(result.dollars)])
     yield Table(["model", "run", "benchmarks", "asked", "reused", "cost"], rows, left=3)
     yield from warning_lines(_warnings_of(card.runs, names))
-    cost = "" if card.dollars is None else f" Cost: {dollars(card.dollars)}."
+    cost = "" if card.dollars is None else f" The runs have cost {dollars(card.dollars)} in all."
     yield Line(f"Sent {counted(card.asked, 'request')}.{cost}")
     if any(result.scoring_id for result in card.runs):
         yield Line(f"For the details: {command_for('show', 'RUN', card.runs[0].store)}", "dim")

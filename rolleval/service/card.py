@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
+from rolleval.advice import StoppedError, for_a_watch_file
 from rolleval.config import DataConfig, RunConfig, flag_of
 from rolleval.datasets.pinning import PinnedBenchmark
 from rolleval.datasets.sources import resolve
@@ -58,6 +59,8 @@ class CardPlan:
     warnings: list[str] = field(default_factory=list)
     patterns: list[WatchedModel] = field(default_factory=list)
     """The listed models that stand for checkpoints, whose scores may be logged by step."""
+    is_listed: bool = False
+    """The models come from a file's [[models]] tables."""
 
     def within_its_cap(self, job: CardJob) -> Run:
         """Return a job's run with what its model's other runs have left of that model's own cap."""
@@ -75,15 +78,19 @@ class CardPlan:
                 stored = open_run(job.run.store, job.run.manifest)
                 rows[job.row].append(replace(stored, result=job.result or stored.result))
         # A model's first error is the one to mend, since its later runs meet the same fault less clearly.
-        errors = {job.row: str(job.error) for job in reversed(self.jobs) if job.error}
+        errors = {job.row: self._in_words(job.error) for job in reversed(self.jobs) if job.error}
         return card_result(rows, errors, self.warnings)
+
+    def _in_words(self, error: RollevalError) -> str:
+        """A flag would change every model, so the remedy for one that a file lists is given in the file's keys."""
+        return for_a_watch_file(error.reason) if self.is_listed and isinstance(error, StoppedError) else str(error)
 
     def previews(self) -> Previews:
         return Previews(
             models={job.model.name: preview(job.run) for job in self.jobs if job.model and job.run},
             max_cost=self.max_cost,
             warnings=self.warnings,
-            failures=list(dict.fromkeys(f"{job.row}: {job.error}" for job in self.jobs if job.error)),
+            failures=list(dict.fromkeys(f"{job.row}: {self._in_words(job.error)}" for job in self.jobs if job.error)),
         )
 
 
@@ -97,7 +104,7 @@ def draft_card(watch: Watch) -> CardPlan:
             f"--part divides one run, and this command has {len(models)}. Choose one with --model and --datasets"
         )
     patterns = [model for model in watch.divided if model.is_pattern]
-    plan = CardPlan(max_cost=watch.max_cost, warnings=warnings, patterns=patterns)
+    plan = CardPlan(max_cost=watch.max_cost, warnings=warnings, patterns=patterns, is_listed=bool(watch.fields.models))
     pinned: dict[str, list[PinnedBenchmark]] = {}
     for model in models:
         job = CardJob(model.row, model=model)
@@ -126,9 +133,9 @@ def record_card(plan: CardPlan, file_name: str | None) -> None:
         if job.run:
             job.run = replace(job.run, manifest=job.run.manifest.model_copy(update={"card": card}))
             record_run(job.run)
-            announce(job.run)
+            announce(job.run, job.row)
         else:
-            log.warning("%s is left out: %s", job.row, job.error)
+            log.warning("%s is left out: %s", job.model.name if job.model else job.row, job.error)
 
 
 def card_to_resume(rows: Mapping[str, Sequence[Run]], options: Mapping[str, Any]) -> CardPlan:

@@ -48,7 +48,7 @@ MY_MODEL = "--model my-model --api-url http://localhost:8000/v1"
 STATUSES = {
     "rolleval run --config run.toml --name first --max-cost 0.005": 1,
     "rolleval show halves": 1,
-    f"rolleval run {MY_MODEL} --datasets mine --data mine=quiz.csv --dry-run": 2,
+    f"rolleval run {MY_MODEL} --datasets quiz.csv --dry-run": 2,
     "rolleval import peers/evalscope --model stand-in --datasets arxivrollbench --data arxivrollbench=peers/rows": 1,
 }
 """The guides show these commands stopping, on purpose. Every other must end with status 0."""
