@@ -265,8 +265,11 @@ class _KnownReading:
     def open(self, file: LocalFile, on_broken: OnBrokenLine) -> AbstractContextManager[RowReader]:
         return open_rows(file, self.benchmark.required_fields(self.subset), self.encoding, on_broken=on_broken)
 
-    def rows(self, file: LocalFile, raw: RawRow, position: int, prompts: Sequence[str]) -> Iterable[Row]:
-        return (self.benchmark.read_row(self.subset, raw, position, prompts),)
+    def questions(self, raw: RawRow) -> Iterable[RawRow]:
+        return (raw,)
+
+    def row(self, file: LocalFile, question: RawRow, position: int, prompts: Sequence[str]) -> Row:
+        return self.benchmark.read_row(self.subset, question, position, prompts)
 
 
 class SubsetReader:
@@ -355,14 +358,21 @@ class SubsetReader:
                 raise InputError(self._first_fault)
 
         with self._reading.open(file, note_broken) as raw_rows:
-            for raw in raw_rows:
+            for question in self._questions_in(raw_rows, note_broken):
                 try:
-                    for row in self._reading.rows(file, raw, self._position, self.prompts):
-                        yield self._checked(row, f"{file.label}, {raw_rows.location}")
+                    row = self._reading.row(file, question, self._position, self.prompts)
+                    yield self._checked(row, f"{file.label}, {raw_rows.location}")
                 except UnclearFileError:
                     raise
                 except BrokenRowError as error:
                     note_broken(error)
+
+    def _questions_in(self, raw_rows: RowReader, on_broken: OnBrokenLine) -> Iterator[RawRow]:
+        for raw in raw_rows:
+            try:
+                yield from self._reading.questions(raw)
+            except BrokenRowError as error:
+                on_broken(error)
 
     def _checked(self, row: Row, location: str) -> StoredRow:
         record = to_stored_row(row)

@@ -122,6 +122,9 @@ PUBLISHED = {
     "MathQA": {"Problem": "Q?", "options": "a ) dog , b ) cat , c ) owl", "correct": "b"},
     "flags": {"question": "Q?", "answers": [{"text": "dog", "correct": False}, {"text": "cat", "correct": True}]},
     "wrong ones in a list": {"question": "Q?", "correct_answer": "cat", "incorrect_answers": ["dog", "owl"]},
+    "scores under a usual name": {"question": "Q?", "options": {"dog": 0, "cat": 1}},
+    "scores beside the options": {"question": "Q?", "choices": ["dog", "cat"], "labels": [0, 1]},
+    "questions as objects": {"title": "Pets", "questions": [ROW]},
     "answers as options": {"question": "Q?", "answers": ["dog", "cat"], "correct": "B"},
 }
 
@@ -286,6 +289,11 @@ def test_skipped_rows_are_counted_and_the_others_keep_their_ids(read, evaluate):
     result = evaluate(datasets="mine", data={"mine": source}, skip_broken_rows=True)
     assert result.benchmarks["mine"].skipped == 1
     assert "broken rows, 1 of 3" in result.warnings[0]
+
+
+def test_a_broken_question_does_not_take_those_of_its_passage_with_it(read):
+    passage = {"context": "Pets.", "questions": [ROW | {"options": ["", "cat"]}, ROW]}
+    assert keyed(read([passage], skip_broken_rows=True)) == ["cat"]
 
 
 def test_no_flag_is_advised_where_none_would_help(read):

@@ -17,6 +17,7 @@ from rolleval.datasets.own.layouts import (
     OTHER_IDS,
     PASSAGES_IF_PROSE,
     RIGHT_OPTION,
+    SCORE_LISTS,
     SCORED_OPTIONS,
     USUAL,
     USUAL_FIXED_OPTIONS,
@@ -64,7 +65,7 @@ class Cells:
             self.is_object = True
         if isinstance(value, list) and value and isinstance(value[0], dict):
             self.lists_objects = True
-            self.has_scores |= has_scores(value)
+        self.has_scores |= bool(value) and has_scores(value)
         if isinstance(value, dict | bytes) or not is_filled(value):
             return
         text = " ".join(map(str, value)) if isinstance(value, list) else str(value).strip()
@@ -136,8 +137,13 @@ class Columns:
         self._give_all({"id": tuple(name for name in OTHER_IDS if name in self.cells)[:1]})
         self.has_stated_groups = "groups" in self.roles
         listed = self.of("options")
-        if len(listed) == 1 and self.cells[listed[0]].has_scores and not self.has_keys:
-            self.reassign(listed[0], "options", "scored")
+        if len(listed) == 1 and not self.has_keys:
+            scores = SCORE_LISTS.get(listed[0], "")
+            if scores in self.unused() and self.cells[scores].lists:
+                self.take("ignore", [scores])
+                self.reassign(listed[0], "options", "scored")
+            elif self.cells[listed[0]].has_scores:
+                self.reassign(listed[0], "options", "scored")
 
     @property
     def has_keys(self) -> bool:
@@ -164,7 +170,7 @@ class Columns:
             has_usual = has_usual or bool(option_columns(free))
         if has_usual or any(role in self.roles for role in ("options", "scored", "incorrect")):
             return {}
-        scored = [name for name in SCORED_OPTIONS if name in free]
+        scored = [name for name in SCORED_OPTIONS if name in free and not self.cells[name].lists]
         if scored:
             return {"scored": (scored[0],), "ignore": tuple(scored[1:])}
         wrong = tuple(name for name in free if re.fullmatch(WRONG_OPTIONS, name))

@@ -51,7 +51,7 @@ OPTION_PREFIXES = (
 
 # The names below count only in a file that has no options under the names above.
 
-SCORED_OPTIONS = ("target_scores", "mc1_targets", "mc0_targets", "mc2_targets")
+SCORED_OPTIONS = ("target_scores", "mc1_targets", "mc0_targets", "mc2_targets", "option_scores", "scores")
 """Each of these has options with their scores. The first that a file has is used."""
 
 OPTIONS_OR_KEYS = ("answers",)

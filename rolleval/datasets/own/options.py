@@ -106,7 +106,11 @@ def _field(table: dict[str, Any], names: Sequence[str]) -> Any:
 
 
 def has_scores(value: Any) -> bool:
-    """Tell whether a cell lists options as objects, each of which says whether it is right."""
+    """Tell whether a cell's options say which is right: as objects with a score, or as texts mapped to 0 and 1."""
+    if isinstance(value, dict):
+        labels = {fold(str(name)) for name in value}
+        is_by_label = any(labels <= set(series) for series in LABEL_SERIES)
+        return not is_by_label and all(score in (0, 1, None) for score in value.values())
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and _field(first, OPTION_FIELDS["score"]) is not None
 
@@ -114,7 +118,7 @@ def has_scores(value: Any) -> bool:
 def scored_options(row: RawRow, column: str) -> RowOptions:
     """Read options that come with scores. Those with the highest are right, and a blank wrong one is left out."""
     value = _parsed_if_text(row.get(column))
-    if has_scores(value) and all(isinstance(item, dict) for item in value):
+    if isinstance(value, list) and has_scores(value) and all(isinstance(item, dict) for item in value):
         texts = [_field(item, OPTION_FIELDS["text"]) for item in value]
         scores = [_field(item, OPTION_FIELDS["score"]) or 0 for item in value]
     elif isinstance(value, list):

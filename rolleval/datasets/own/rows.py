@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import PurePosixPath
 from string import ascii_uppercase
@@ -19,7 +19,7 @@ from rolleval.datasets.benchmark import (
     UnclearFileError,
     sums_up_other_options,
 )
-from rolleval.datasets.fields import WHOLE_NUMBER, fold, nested, quoted, scalar_text
+from rolleval.datasets.fields import WHOLE_NUMBER, fold, folded, nested, quoted, scalar_text
 from rolleval.datasets.file_formats import LocalFile, OnBrokenLine, RowReader, is_table, open_rows, refuse
 from rolleval.datasets.multiple_choice import Item, row_of_item
 from rolleval.datasets.own.benchmark import (
@@ -135,6 +135,11 @@ def questions_in(raw: RawRow) -> Iterator[dict[str, Any]]:
     if not isinstance(row.get("questions"), list):
         yield row
         return
+    if all(isinstance(question, dict) for question in row["questions"]):
+        shared = {name: value for name, value in row.items() if name != "questions"}
+        for question in row["questions"]:
+            yield from questions_in(shared | folded(question.items()))
+        return
     lists = {new: row.pop(old) for old, new in SEVERAL_QUESTIONS.items() if old in row}
     if not all(isinstance(values, list) and len(values) == len(lists["question"]) for values in lists.values()):
         raise BrokenRowError(f"{', '.join(SEVERAL_QUESTIONS)} must be lists of the same length")
@@ -222,9 +227,11 @@ class OwnReading:
     def open(self, file: LocalFile, on_broken: OnBrokenLine) -> AbstractContextManager[RowReader]:
         return self._files[file.label].open(on_broken)
 
-    def rows(self, file: LocalFile, raw: RawRow, position: int, prompts: Sequence[str]) -> Iterator[Row]:
-        for number, row in enumerate(questions_in(raw), position):
-            yield self._row(row, self._subjects[file.label], number, prompts)
+    def questions(self, raw: RawRow) -> Iterable[RawRow]:
+        return questions_in(raw)
+
+    def row(self, file: LocalFile, question: RawRow, position: int, prompts: Sequence[str]) -> Row:
+        return self._row(question, self._subjects[file.label], position, prompts)
 
     @property
     def columns(self) -> dict[str, str]:
@@ -285,7 +292,8 @@ class OwnReading:
                 for raw in rows:
                     with suppress(BrokenRowError):
                         for row in questions_in(raw):
-                            visit(row)
+                            with suppress(BrokenRowError):
+                                visit(row)
 
     def _survey(self, row: RawRow) -> None:
         """Note whether a row's options carry labels, and rule out the ways of reading keys that do not fit it."""
