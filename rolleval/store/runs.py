@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from rolleval.advice import how_to_finish
+from rolleval.advice import command_in, how_to_finish
 from rolleval.config import is_run_name
 from rolleval.errors import DamagedFileError, InputError, NoSuchRunError
 from rolleval.results import ModelCheck, RunResult, Usage, retry_name
@@ -82,7 +82,7 @@ def find_runs(store: Store, reference: str) -> Iterator[Manifest]:
     For the same reason, an imported run is found only where none of the store's own is.
     """
     if not reference.strip():
-        raise InputError("a run's id or name is empty. `rolleval runs` lists them")
+        raise InputError(f"a run's id or name is empty. `{command_in(store.uri, 'runs')}` lists them")
     own = own_run_ids(store)
     try:
         yield from _find_among(store, own, reference.strip())
@@ -119,7 +119,7 @@ def _find_among(store: Store, known: list[str], reference: str) -> Iterator[Mani
     manifests = (read_manifest(store, run_id) for run_id in matches)
     by_id = next((manifest for manifest in manifests if manifest), None)
     if not by_id:
-        raise NoSuchRunError(f"no run {reference!r} in {store.uri}; `rolleval runs` lists them")
+        raise NoSuchRunError(f"no run {reference!r} in the store; `{command_in(store.uri, 'runs')}` lists them")
     yield by_id
 
 
@@ -222,6 +222,7 @@ def with_totals(result: RunResult, manifest: Manifest) -> RunResult:
             "done": rows if result.complete else sum(b.rows * (b.samples - b.failed) // b.samples for b in figures),
             "dollars": _dollars_of(result),
             "limit": manifest.limit,
+            "is_local": manifest.model.weights is not None,
             "name": name_of_run(manifest),
         }
     )
@@ -268,6 +269,7 @@ def unscored_result(store: Store, manifest: Manifest) -> RunResult:
         tags=manifest.config.get("tag", []),
         rows=manifest.rows,
         limit=manifest.limit,
+        is_local=manifest.model.weights is not None,
         protocol=manifest.protocol_name,
         step=manifest.model.step,
         series=manifest.model.series,
@@ -284,7 +286,7 @@ def unscored_result(store: Store, manifest: Manifest) -> RunResult:
 
 def command_for(verb: str, run_id: str, location: str) -> str:
     """Write a command about a run, quoted so that a user can paste it."""
-    return shlex.join(["rolleval", verb, run_id, "--store", location])
+    return command_in(location, verb, run_id)
 
 
 def latest_claim(store: Store, digest: str) -> tuple[int, Manifest | None]:
