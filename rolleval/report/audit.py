@@ -11,6 +11,7 @@ from rolleval.report.cells import (
     p_value,
     percent,
     plain_percent,
+    protocol_on,
 )
 from rolleval.report.tables import Block, Gap, Line, Table, csv_writer, warning_lines
 from rolleval.scoring.statistics import SIGNIFICANT
@@ -30,7 +31,8 @@ def audit_blocks(audit: Audit) -> Iterator[Block]:
     if audit.name:
         run += f" ({audit.name})"
     for name, benchmark in audit.benchmarks.items():
-        yield Line(f"{name}, protocol {audit.protocol.title}{run}", "bold")
+        protocol = protocol_on(audit.protocol, [name])
+        yield Line(f"{name}, protocol {protocol}{run}" if protocol else f"{name}{run}", "bold")
         task_names = benchmark_named(name).tasks
         yield from _faults_blocks(benchmark, task_names)
         if benchmark.replies:
