@@ -1,4 +1,4 @@
-"""lm-eval's prompts and metrics. The rows are model-written, and lm-eval 0.4.13 wrote the same prompts for them."""
+"""lm-eval's prompts and metrics. The rows are model-written. `bench.lm_eval_rows` checks against lm-eval itself."""
 
 import json
 import shutil
