@@ -1,6 +1,9 @@
 """The CPU that vLLM's front end spends on a row: as a chat request, as token ids, and with many rows in a request.
 
 The model has one thin layer of random weights, so that the CPU build can keep up. Only the front end's CPU is counted.
+
+On 2 AMD EPYC cores it spends 7.0 ms on a chat request, and 2.7 ms on token ids. Tokenizing in rolleval would take
+1.2 ms a row, and hold its one process under 1,000 rows a second, so it starts more front ends instead.
 """
 
 import argparse

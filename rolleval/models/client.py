@@ -1,4 +1,7 @@
-"""Send one request to an endpoint, with the settings that the endpoint has been found to accept."""
+"""Send one request to an endpoint, with the settings that the endpoint has been found to accept.
+
+Requests go through aiohttp, since the `openai` package takes five times the CPU.
+"""
 
 import asyncio
 import ssl

@@ -4,6 +4,13 @@ A fingerprint is what `/models` says, and the replies to a few tiny requests tha
 
 The same weights do not give the same numbers: log-probabilities move with the batch and the hardware, and a hosted
 model's replies may vary even at temperature 0. So a difference counts only where it exceeds the endpoint's own noise.
+
+The model counts as changed if:
+
+- `/models` gives another path or size, unless the log-probabilities are the very same;
+- responses carry another model's name;
+- the log-probabilities have moved by 0.05 on average, plus three times the noise among repeats; or,
+- without log-probabilities, replies that were steady have become steadily other ones.
 """
 
 import asyncio

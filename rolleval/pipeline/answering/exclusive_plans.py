@@ -1,4 +1,7 @@
-"""Wait for other processes that are asking for the same answers, so that each is paid for once."""
+"""Wait for other processes that are asking for the same answers, so that each is paid for once.
+
+A second process waits rather than shares the rows, since one already fills an endpoint.
+"""
 
 import logging
 import time

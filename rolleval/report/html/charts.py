@@ -1,4 +1,7 @@
-"""Draw the report's figures with Matplotlib: as SVG that follows the page's theme, or as files of their own."""
+"""Draw the report's figures with Matplotlib: as SVG that follows the page's theme, or as files of their own.
+
+A plotting script would add megabytes to every report, and show nothing in a mail.
+"""
 
 import io
 import math

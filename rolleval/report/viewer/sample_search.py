@@ -1,6 +1,8 @@
 """Index one run's samples, and select those that a page's filters ask for.
 
 Texts stay in the store, and are read from there. `samples.js` applies the same rules to embedded samples.
+
+A copy of the texts would take 30 GB for a reasoning model.
 """
 
 import re

@@ -1,6 +1,10 @@
 """Draft the questions of the three tasks, from passages whose own references back fix the one right answer.
 
 A draft is a passage with several ways to ask it, and `balance` picks one.
+
+- `s` shuffles 5 to 8 sentences in three pieces, of which each later one refers back to the one before.
+- `c` masks three of 6 or 7 sentences, each of which shares a word with its neighbours that the other two lack.
+- `p` asks for the 2 sentences that follow 3 or 4. The distractors come from far away in the same paper.
 """
 
 import re
