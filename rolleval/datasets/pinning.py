@@ -100,7 +100,12 @@ def pin(
 
     With a `pool`, large files are read in whichever of its processes is free.
     """
-    of_own_set = [OWN_READER_VERSION, options.columns, snapshot.has_subject_files] * isinstance(benchmark, OwnSet)
+    of_own_set = []
+    if isinstance(benchmark, OwnSet):
+        of_own_set = [OWN_READER_VERSION, options.columns, snapshot.has_subject_files]
+    elif benchmark.name not in options.data:
+        # `--encoding` describes the user's files, and would garble a hub's or the sample's.
+        options = options.model_copy(update={"encoding": None})
     source = [benchmark.version, split, subset, snapshot.origin, snapshot.revision]
     if isinstance(benchmark, Mera):
         # A pin without this mark lacks the listed prompts, so its source is read again.

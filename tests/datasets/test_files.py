@@ -142,6 +142,10 @@ def test_a_stated_encoding_replaces_the_detected_one(store, tmp_path):
             pinned_rows(store, FULL, path, encoding=name)
 
 
+def test_a_stated_encoding_leaves_built_in_files_alone(store):
+    assert pinned_rows(store, "sample_rubin", encoding="cp1251") == pinned_rows(store, "sample_rubin")
+
+
 def test_a_legacy_encoding_is_never_taken_unsaid(store, tmp_path, caplog):
     pinned_rows(store, FULL, save(tmp_path, "2024b_q_fin_s.jsonl", JSONL.encode("cp1251")))
     assert "is read as Windows-1251" in caplog.text
