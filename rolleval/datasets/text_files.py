@@ -67,7 +67,8 @@ def _encoding_of(path: Path, label: str, size: int, changed_at: int) -> str:
     encoding = chardet.detect(content, max_bytes=_DETECTED_BYTES, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     if encoding.startswith("Windows"):
         log.warning("%s is read as %s. If that is wrong, save it as UTF-8.", label, encoding)
-    return encoding.lower()
+    # A file may leave ASCII only after the part that was looked at.
+    return "utf-8" if encoding == "ascii" else encoding.lower()
 
 
 def _first_damaged_line(path: Path, encoding: str) -> int:

@@ -151,6 +151,13 @@ def test_a_legacy_encoding_is_never_taken_unsaid(store, tmp_path, caplog):
     assert "is read as Windows-1251" in caplog.text
 
 
+def test_a_large_file_may_leave_ascii_late(tmp_path, monkeypatch):
+    monkeypatch.setattr("rolleval.datasets.text_files._DETECTED_BYTES", 100)
+    text = "plain\n" * 100 + "Вопрос\n"
+    with open_text(save(tmp_path, "file", text.encode()), "file") as file:
+        assert file.read() == text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-32", "utf-16-be"])
 def test_the_whole_of_a_long_file_decides_its_encoding(tmp_path, encoding):
     text = "It’s — so\n" * 3000 + "Столица России\n" * 5
