@@ -116,10 +116,6 @@ def portable(manifest: Manifest) -> Manifest:
     tables = manifest.config.get("benchmarks")
     if isinstance(tables, dict):
         options["benchmarks"] = {name: _weighting_in(table) for name, table in tables.items()}
-    options["benchmarks"] = {
-        name: {field: table[field] for field in ("metric", "weight") if field in table}
-        for name, table in manifest.config.get("benchmarks", {}).items()
-    }
     config = validated(RunConfig, options).model_dump(mode="json") | {"protocol": manifest.protocol.name}
     judge = manifest.marking.judge
     if judge:
