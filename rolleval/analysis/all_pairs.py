@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from rolleval.analysis.pairing import Numbers, Pairs, Scores, SharedRows, is_retry_of_the_same, scores_of, shared_rows
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.datasets.protocols import protocol_named
+from rolleval.datasets.protocols import protocol_named, touches
 from rolleval.errors import DamagedFileError, MissingFileError, NotComparableError
 from rolleval.results import ProtocolName
 from rolleval.runs.run import Run
@@ -248,10 +248,10 @@ def _layout_of(run: Run, samples: _Samples, metric: str) -> _Layout:
 
 
 def protocol_for(run: Run, benchmark: str) -> ProtocolName:
-    """Return a run's protocol, or `standard` where it is one of those that touch only ArxivRollBench."""
-    if run.result.protocol.name in ("evalscope", "repaired") and not benchmark_named(benchmark).faults:
-        return name_of(protocol_named("standard"))
-    return run.result.protocol
+    """Return a run's protocol, or `standard` where it does not touch the benchmark."""
+    if touches(run.result.protocol, benchmark_named(benchmark)):
+        return run.result.protocol
+    return name_of(protocol_named("standard"))
 
 
 def _shared(name: str, first: _Layout, second: _Layout) -> SharedRows:

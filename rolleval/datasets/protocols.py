@@ -9,9 +9,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 from rolleval.advice import option_name
 from rolleval.config import BUILT_IN_PROTOCOLS, Options, RunConfig, validated
 from rolleval.datasets.arxivroll import EVALSCOPE
-from rolleval.datasets.lm_eval import LIKE_ARC, LIKE_MMLU
+from rolleval.datasets.benchmark import Benchmark
+from rolleval.datasets.lm_eval import LIKE_ARC, LIKE_MMLU, lm_eval_task_of
 from rolleval.datasets.text_files import read_document
 from rolleval.errors import InputError, did_you_mean
+from rolleval.results import ProtocolName
 from rolleval.store.manifest import Aggregation, Normalisation, Protocol, TaskRules
 
 # A version goes up whenever the same rows would give other prompts or targets.
@@ -117,6 +119,19 @@ def _defaults(file: _File, path: Path) -> dict[str, Any]:
     labels |= {"extra_body": f"{path}: generation", "shots": f"{path}: num_fewshot"}
     checked = validated(RunConfig, {"model": "any", "datasets": "any", **values}, labels)
     return checked.model_dump(include=set(values))
+
+
+def touches(protocol: ProtocolName, benchmark: Benchmark) -> bool:
+    """Tell whether a protocol may change a benchmark's prompts or scores, as any file may.
+
+    lm-eval's touch only a user's own sets, and the other built-in ones only ArxivRollBench.
+    """
+    built_in = _BUILT_IN.get(protocol.name)
+    if not built_in:
+        return True
+    if built_in.lm_eval_task:
+        return bool(lm_eval_task_of(benchmark, built_in))
+    return bool(benchmark.faults)
 
 
 def under_protocol(config: RunConfig, protocol: Protocol) -> RunConfig:

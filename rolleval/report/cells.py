@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from rolleval.config import BUILT_IN_PROTOCOLS
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.datasets.lm_eval import lm_eval_task_of
-from rolleval.datasets.protocols import protocol_named
+from rolleval.datasets.protocols import touches
 from rolleval.results import BITS_PER_BYTE, BenchmarkResult, Method, Metric, ProtocolName
 
 METRIC_TITLES = {
@@ -58,18 +56,9 @@ def points(change: Estimate, metric: str = "acc") -> str:
 
 
 def protocol_on(protocol: ProtocolName, benchmarks: Iterable[str]) -> str | None:
-    """Return a protocol's title, or None if it touches none of these.
-
-    lm-eval's touch only a user's own sets, and the other built-in ones only ArxivRollBench.
-    """
-    if protocol.name not in BUILT_IN_PROTOCOLS:
-        return protocol.title
-    built_in = protocol_named(protocol.name)
-    touches = (
-        lm_eval_task_of(benchmark, built_in) if built_in.lm_eval_task else benchmark.faults
-        for benchmark in map(benchmark_named, benchmarks)
-    )
-    return protocol.title if any(touches) else None
+    """Return a protocol's title, or None if it touches none of these benchmarks."""
+    is_in_effect = any(touches(protocol, benchmark_named(name)) for name in benchmarks)
+    return protocol.title if is_in_effect else None
 
 
 def how_asked(protocol: ProtocolName, method: Method, benchmarks: Iterable[str]) -> str:
