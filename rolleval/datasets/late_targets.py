@@ -12,7 +12,7 @@ from rolleval.datasets.benchmark import TEXT_ID, Benchmark, BrokenRowError, RawR
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.fields import WHOLE_NUMBER, fold, nested, quoted, scalar_text
 from rolleval.datasets.file_formats import cell, format_of, read_side_table
-from rolleval.datasets.own.keys import WAYS, readings
+from rolleval.datasets.own.keys import KEY_LABELS, ROLE_LABELS, readings
 from rolleval.datasets.own.options import RowOptions, option_columns
 from rolleval.datasets.pinning import pinned_rows
 from rolleval.errors import InputError, NoSuchRunError
@@ -67,8 +67,8 @@ class KeyNotation:
     def __init__(self, benchmark: Benchmark, subset: PinnedSubset) -> None:
         self._benchmark = benchmark
         roles = subset.columns.values()
-        self._way = next((way for way, words in WAYS.items() if f"key ({words})" in roles), None)
-        if "the right option" in roles or "options with scores" in roles:
+        self._way = next((way for way, label in KEY_LABELS.items() if label in roles), None)
+        if ROLE_LABELS["correct"] in roles or ROLE_LABELS["scored"] in roles:
             # Such options have no labels and may be shuffled, so their letters mean nothing in the file.
             self._way = "answer_text"
         self._labels = []

@@ -32,7 +32,7 @@ from rolleval.datasets.fields import HALF_A_PAIR, MAX_ROW_CHARS, folded
 from rolleval.datasets.file_formats import LocalFile, OnBrokenLine, RowReader, open_rows
 from rolleval.datasets.mera import Mera
 from rolleval.datasets.own.benchmark import OwnSet
-from rolleval.datasets.own.keys import WAYS, has_misplaced_label
+from rolleval.datasets.own.keys import KEY_LABELS, ROLE_LABELS, has_misplaced_label
 from rolleval.datasets.own.options import SEPARATORS
 from rolleval.datasets.own.rows import FILE_NAME, OwnReading, subject_group_of
 from rolleval.datasets.text_files import open_text
@@ -448,9 +448,9 @@ def _may_be_misread(benchmark: Benchmark, subset: PinnedSubset, rows: Sequence[R
     options = [options_of(benchmark, row) for row in rows]
     if any(map(has_misplaced_label, options)):
         return True
-    if "wrong option" in subset.columns.values():
+    if ROLE_LABELS["incorrect"] in subset.columns.values():
         return _has_joined_options(rows, options)
-    if subset.columns.get("answer") == f"key ({WAYS['answer_index']})":
+    if subset.columns.get("answer") == KEY_LABELS["answer_index"]:
         keys = [
             (row.letters.index(row.target[0]), texts) for row, texts in zip(rows, options, strict=True) if row.target
         ]

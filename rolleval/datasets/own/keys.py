@@ -21,6 +21,16 @@ WAYS: dict[Way, str] = {
     "answer_number": "a position, from 1",
 }
 
+KEY_LABELS: dict[Way, str] = {way: f"key ({words})" for way, words in WAYS.items()}
+ROLE_LABELS = {
+    "ignore": "left out",
+    "correct": "the right option",
+    "incorrect": "wrong option",
+    "scored": "options with scores",
+    "groups": "group",
+}
+"""A pin's `columns` says in these words, and in `KEY_LABELS`, what each column has become. They are read back."""
+
 COUNTS: tuple[Way, ...] = ("answer_index", "answer_number")
 WITHHELD = "-1"
 """Hugging Face's datasets have this in place of a key that is withheld."""

@@ -33,6 +33,8 @@ from rolleval.datasets.own.benchmark import (
 from rolleval.datasets.own.columns import KEY_ROLES, LONGEST_GROUP, Columns
 from rolleval.datasets.own.keys import (
     COUNTS,
+    KEY_LABELS,
+    ROLE_LABELS,
     WAYS,
     WITHHELD,
     InnerLabels,
@@ -236,13 +238,11 @@ class OwnReading:
     @property
     def columns(self) -> dict[str, str]:
         """What each column has become."""
-        words = {"ignore": "left out", "correct": "the right option", "incorrect": "wrong option", "groups": "group"}
-        words["scored"] = "options with scores"
-        became = {name: words.get(role, role) for role, names in self._columns.roles.items() for name in names}
+        became = {name: ROLE_LABELS.get(role, role) for role, names in self._columns.roles.items() for name in names}
         for role in KEY_ROLES:
             for name in self._columns.of(role):
                 ways = self._ways_of(name, role)
-                became[name] = "key" + (f" ({WAYS[min(ways)]})" if len(ways) == 1 else "")
+                became[name] = KEY_LABELS[min(ways)] if len(ways) == 1 else "key"
         became |= {name: "group" if self._is_group(name) else "left out" for name in self._columns.unused()}
         if self._columns.of("instruction"):
             became |= {
