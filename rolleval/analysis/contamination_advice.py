@@ -1,6 +1,5 @@
 """For a test of contamination that a run does not allow, say why, and find the cheapest command that would."""
 
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -260,8 +259,8 @@ class Adviser:
 
     def _test_command(self, run_id: str) -> str:
         cutoff = self._run.scoring_config.cutoff
-        flags = ["--cutoff", str(cutoff)] if cutoff else []
-        return shlex.join(["rolleval", "contamination", run_id, "--store", self._run.store.uri, *flags])
+        command = command_for("contamination", run_id, self._run.store.uri)
+        return f"{command} --cutoff {cutoff}" if cutoff else command
 
     def _dollars(self, requests: int, subsets: Sequence[str]) -> float | None:
         """Estimate a price from the length of the subsets' first prompts, and that of the run's replies."""

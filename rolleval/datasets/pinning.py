@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -17,7 +16,7 @@ from typing import ClassVar, NamedTuple
 import orjson
 import pyarrow as pa
 
-from rolleval.advice import option_with
+from rolleval.advice import command_in, option_with
 from rolleval.config import SourceOptions
 from rolleval.datasets.benchmark import (
     SHOTS_SPLIT,
@@ -435,7 +434,7 @@ def checked_pin(store: Store, benchmark: Benchmark, subset: PinnedSubset, locati
         return subset
     name = benchmark.name
     if _may_be_misread(benchmark, subset, list(pinned_rows(store, name, subset))):
-        command = shlex.join(["rolleval", "fetch", name, "--data", f"{name}={location}", "--store", store.uri])
+        command = command_in(store.uri, "fetch", name, "--data", f"{name}={location}")
         raise InputError(
             f"the stored rows of {name} were read by an earlier release, which may have got their options or keys "
             f"wrong. Read them again, with any --columns that they need: {command}"

@@ -6,7 +6,6 @@ read line by line. The importing store writes its own files from them.
 
 import hashlib
 import re
-import shlex
 import stat
 import zipfile
 from collections import defaultdict
@@ -24,7 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import TypeAdapter, ValidationError
 
-from rolleval.advice import how_to_finish
+from rolleval.advice import command_in, how_to_finish
 from rolleval.config import RunConfig, validated
 from rolleval.datasets.benchmark import Row
 from rolleval.datasets.pinning import StoredRow, pinned_rows, revision_bytes, to_stored_row
@@ -246,7 +245,7 @@ def _answers_by_id(run: Run, partition: Partition, answer_ids: set[str]) -> Iter
                         yield answer
         if not lacking:
             return
-    check = shlex.join(["rolleval", "verify", "--store", run.store.uri])
+    check = command_in(run.store.uri, "verify")
     raise InputError(f"the store has lost {len(lacking):,} of the answers of run {run.id}. To see why: {check}")
 
 

@@ -1,9 +1,9 @@
 """Lay out an audit as tables, and write the keys that it proposes."""
 
-import shlex
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
+from rolleval.advice import command_in
 from rolleval.analysis.audit import FAULTS, Audit, BenchmarkAudit, Faults, Replies
 from rolleval.analysis.doubtful_keys import BenchmarkDoubts, DoubtfulKeys
 from rolleval.datasets.catalog import benchmark_named
@@ -120,7 +120,7 @@ def doubts_blocks(found: DoubtfulKeys, output: str | None) -> Iterator[Block]:
     yield Line("Models can agree on a wrong answer too, so read each row before you change its key.")
     if output:
         yield Line(f"{output} has the proposed keys. Edit its column key, or delete a line, and then run:")
-        yield Line(shlex.join(["rolleval", "rescore", *run_ids, "--keys", output, "--store", found.store]), "bold")
+        yield Line(command_in(found.store, "rescore", *run_ids, "--keys", output), "bold")
     else:
         yield Line("To correct keys, write the whole list to a file that you can edit: add --output keys.csv")
 

@@ -1,10 +1,10 @@
 """Write the command that repeats a run, as it was or with some changes."""
 
 import json
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from rolleval.advice import command_in
 from rolleval.config import RunConfig, flag_of
 from rolleval.runs.run import Run
 from rolleval.secrets import hidden_url, masked
@@ -20,7 +20,7 @@ def command_of(run: Run) -> str:
     if retry and not run.manifest.bundled_scoring:
         stated = {"only": ",".join(retry.only), "matching": retry.matching, "max_tokens": retry.max_tokens}
         flags = [word for name, value in stated.items() if value for word in _flag(name, value)]
-        return shlex.join(["rolleval", "retry", retry.run_id, *flags, "--store", run.result.store])
+        return command_in(run.result.store, "retry", retry.run_id, *flags)
     # No flag gives one of several sets its own columns.
     needs_a_file = len(_columns_of(run)) > 1
     if not has_endpoint(run) or needs_a_file or (run.manifest.sampling and run.manifest.sampling.is_of_a_pick):
@@ -68,13 +68,13 @@ def without_judge(settings: Mapping[str, Any]) -> dict[str, Any]:
 def run_command(settings: Mapping[str, Any], protocol_defaults: Mapping[str, Any], store: str) -> str:
     """Write `rolleval run` with a flag for each setting that is not at its default. It holds no secret."""
     config = masked(dict(settings))
-    words = ["rolleval", "run"]
+    words = ["run"]
     for name in sorted(config, key=lambda name: name not in ("model", "api_url")):
         field = RunConfig.model_fields.get(name)
         is_default = field and config[name] == protocol_defaults.get(name, field.default)
         if not is_default and name not in _NOT_FOR_A_RERUN:
             words += _flag(name, config[name])
-    return shlex.join([*words, "--store", store])
+    return command_in(store, *words)
 
 
 def _flag(name: str, value: Any) -> list[str]:
