@@ -143,7 +143,7 @@ def card_to_resume(rows: Mapping[str, Sequence[Run]], options: Mapping[str, Any]
     stored = [run for of_row in rows.values() for run in of_row]
     unfinished = [run for run in stored if not run.result.complete]
     if options.get("part"):
-        raise InputError("--part divides one run, so it needs a run's id. `rolleval runs` lists them")
+        raise InputError(f"--part divides one run, so it needs a run's id: {', '.join(run.id for run in stored)}")
     for name in _OF_AN_ENDPOINT:
         if options.get(name) and len({run.config.api_url for run in unfinished}) > 1:
             raise InputError(

@@ -10,6 +10,7 @@ from rolleval.service import forms
 from rolleval.service.watch import read_file, read_watch
 from testkit.endpoint import error
 from testkit.paid import PRICE, REPLY_TOKENS, PaidStandIn
+from testkit.vllm_stand_in import write_checkpoint
 from tests.support import read_jsonl, toml, write_jsonl
 
 BENCHMARKS = """
@@ -27,6 +28,7 @@ method = "text"
 shots = 2
 metric = "acc_raw"
 """
+WRITTEN_ONLY = BENCHMARKS.replace('method = "text"', "").replace('metric = "acc_raw"', "")
 ROWS = {"quiz": 6, "fragen": 4, "worded": 5}
 WRITTEN_REPLIES = ROWS["quiz"] + ROWS["fragen"]
 
@@ -146,7 +148,7 @@ def test_a_faulty_model_does_not_sink_the_others(cli, card, endpoint):
 
 
 def test_resume_finishes_all_runs_under_their_one_cap(cli, card, paid):
-    path = card("a", "b", benchmarks=BENCHMARKS.replace('method = "text"', "").replace('metric = "acc_raw"', ""))
+    path = card("a", "b", benchmarks=WRITTEN_ONLY)
     assert cli("run", "--config", path, "--max-cost", 8).returncode == 1
     assert paid.dollars == 8
     assert cli("resume", "latest").returncode == 1
@@ -160,8 +162,7 @@ def test_resume_finishes_all_runs_under_their_one_cap(cli, card, paid):
 
 @pytest.mark.parametrize("command", [["run", "--config"], ["roll"]])
 def test_a_models_own_cap_holds_for_all_its_runs(cli, card, paid, command):
-    benchmarks = BENCHMARKS.replace('method = "text"', "").replace('metric = "acc_raw"', "")
-    path = card({"model": "a", "max_cost": WRITTEN_REPLIES + 2}, benchmarks=benchmarks, settle="0s")
+    path = card({"model": "a", "max_cost": WRITTEN_REPLIES + 2}, benchmarks=WRITTEN_ONLY, settle="0s")
     assert cli(*command, path).returncode == 1
     assert paid.dollars == WRITTEN_REPLIES + 2
 
@@ -187,9 +188,8 @@ def test_a_judge_marks_only_the_written_replies(cli, card, paid):
 
 
 def test_a_local_model_is_started_once_for_all_its_runs(card, vllm):
-    benchmarks = BENCHMARKS.replace('method = "text"', "").replace('metric = "acc_raw"', "")
     local = {"model": vllm.settings["model"], "api_url": "", "server_command": vllm.settings["server_command"]}
-    result = rolleval.run(card(local | {"price": ""}, "a", benchmarks=benchmarks), max_cost=100)
+    result = rolleval.run(card(local | {"price": ""}, "a", benchmarks=WRITTEN_ONLY), max_cost=100)
     assert result.complete, result.failures
     assert len(result.runs) == 4
     assert len(vllm.starts()) == 1
@@ -252,3 +252,53 @@ def test_a_mistake_is_one_message_with_its_place(cli, card, paid, old, new, mess
     assert message in done.stderr
     assert str(path) in done.stderr
     assert paid.dollars == 0
+
+
+@pytest.mark.parametrize("command", [["run", "--config"], ["roll"]])
+def test_checkpoints_are_rows_and_share_one_server(cli, card, vllm, tmp_path, command):
+    for step in (1, 2):
+        write_checkpoint(tmp_path / "jobs" / "out" / f"checkpoint-{step}", step, percent_right=100)
+    local = {"model": "out/checkpoint-*", "api_url": "", "server_command": vllm.settings["server_command"]}
+    path = card(local | {"price": ""}, benchmarks=WRITTEN_ONLY, settle="0s")
+    done = cli(*command, path)
+    assert done.returncode == 0, done.stderr
+    table = by_name(cli("leaderboard", path, "--json").json())
+    assert set(table) == {"out/checkpoint-1", "out/checkpoint-2"}
+    assert all(row["overall"] for row in table.values())
+    # The first swap is checked against a fresh start.
+    assert len(vllm.starts()) == 2
+
+
+def test_each_model_gets_its_own_key_and_none_is_stored(cli, card, endpoint, monkeypatch, tmp_path):
+    sent = set()
+    endpoint.behaviour = lambda call: sent.add((call.body["model"], call.headers.get("Authorization")))
+    monkeypatch.setenv("KEY_OF_B", "key-of-the-second")
+    models = [{"model": "a", "api_key": "key-of-the-first"}, {"model": "b", "api_key": {"env": "KEY_OF_B"}}]
+    assert cli("run", "--config", card(*models, benchmarks=WRITTEN_ONLY, api_url=endpoint.url)).returncode == 0
+    assert sent == {("a", "Bearer key-of-the-first"), ("b", "Bearer key-of-the-second")}
+    stored = (path.read_bytes() for path in (tmp_path / "rolleval-store").rglob("*") if path.is_file())
+    assert not any(b"key-of-the" in content for content in stored)
+
+    elsewhere = card(*models, {"model": "c", "api_url": endpoint.url})
+    assert "would replace the keys" in cli("run", "--config", elsewhere, "--api-key", "one-key-for-all").stderr
+
+
+def test_fresh_asks_each_model_anew_once(cli, card, paid):
+    path = card("a", "b", benchmarks=WRITTEN_ONLY)
+    cli("run", "--config", path)
+    cli("run", "--config", path, "--fresh", "--name", "anew")
+    assert paid.dollars == 4 * sum(ROWS.values())
+    assert cli("run", "--config", path, "--json").json()["asked"] == 0
+    assert len(cli("show", "anew/a", "--json").json()["runs"]) == 2
+
+
+@pytest.mark.slow
+def test_a_key_in_a_secret_block_is_read_once_prefect_is_up(prefect, card, endpoint):
+    from prefect.blocks.system import Secret
+
+    Secret(value="key-in-a-block").save("key-of-a-card", overwrite=True)
+    sent = set()
+    endpoint.behaviour = lambda call: sent.add(call.headers.get("Authorization"))
+    model = {"model": "a", "api_url": endpoint.url, "api_key": {"block": "key-of-a-card"}}
+    assert rolleval.run(card(model), datasets="quiz").complete
+    assert sent == {"Bearer key-in-a-block"}
