@@ -73,13 +73,23 @@ def test_acc_raw_and_acc_norm_stand_beside_acc_which_is_the_second(evaluate, cli
     assert figures.metrics["acc_norm"] == figures.metrics["acc"]
     assert figures.acc_is == {"acc_norm": 3}
     assert "Our acc is acc_norm." in cli("show", "latest", "--store", store).stdout
+    assert "33.3" in cli("compare", "latest", "latest", "--metric", "acc_raw", "--store", store).stdout
 
 
-def test_a_set_with_subjects_gets_the_mean_over_them_unasked(evaluate, cli, store):
-    figures = evaluate(datasets="mine", data={"mine": SUBJECTS.with_name("subjects")}, method="text").benchmarks["mine"]
-    subjects = [group.metrics["acc"].value for group in figures.groups["subject"].values()]
-    assert figures.metrics["acc_subset_mean"].value == pytest.approx(sum(subjects) / 2)
-    assert "mean over subjects" in cli("show", "latest", "--store", store).stdout
+def test_a_set_with_subjects_gets_the_mean_over_them_unasked(evaluate, cli, store, tmp_path):
+    write_jsonl(tmp_path / "set/small.jsonl", [arc_row("Small?", key="A")])
+    write_jsonl(tmp_path / "set/large.jsonl", [arc_row(f"Large {number}?", key="B") for number in range(9)])
+    metrics = evaluate(datasets="mine", data={"mine": "set"}, method="text").benchmarks["mine"].metrics
+    assert metrics["acc"].value in (0.1, 0.9)
+    assert metrics["acc_subset_mean"].value == 0.5
+    assert "mean over subjects 50.0" in cli("show", "latest", "--store", store).stdout
+
+
+def test_a_config_file_gives_one_benchmark_lm_evals_protocol_and_metric(endpoint, cli, store, tmp_path):
+    table = f'[benchmarks.mmlu]\ndata = "{SUBJECTS}"\nprotocol = "lm-eval-mmlu"\nshots = 2\nmetric = "acc_raw"'
+    (tmp_path / "card.toml").write_text(f'[[models]]\nmodel = "m"\napi_url = "{endpoint.url}"\n{table}')
+    assert cli("run", "--config", "card.toml", "--store", store).returncode == 0
+    assert any(text.startswith(HEADING) for text in sent(endpoint))
 
 
 @pytest.mark.parametrize(
