@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,9 @@ _ENCODINGS = (
     *("cp1251", "cp1252"),
 )
 _DETECTED_BYTES = 64 << 20
+_LONG_ASCII = re.compile(rb"(?<=[\t-~]{16})[\t-~]+(?=[\t-~]{16})")
+_LEAST_CONFIDENCE = 0.02
+"""chardet gives the right code page 0.023 or more even for one letter, and a wrong one about 0.01."""
 _LINE_BYTES = 1 << 16
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -41,7 +45,7 @@ def open_text(path: Path, label: str, encoding: str | None = None) -> Iterator[T
     for signature, description in _BINARY_FORMATS.items():
         if head.startswith(signature):
             raise InputError(f"{label} is {description}, not the text that its name promises")
-    encoding = encoding or _encoding_of(path, label, path.stat().st_size, path.stat().st_ctime_ns)
+    encoding = _encoding_of(path, label, encoding, path.stat().st_size, path.stat().st_ctime_ns)
     try:
         with path.open(encoding=encoding) as file:
             if file.read(1) != "\ufeff":
@@ -57,18 +61,25 @@ def open_text(path: Path, label: str, encoding: str | None = None) -> Iterator[T
 
 
 @lru_cache(maxsize=64)
-def _encoding_of(path: Path, label: str, size: int, changed_at: int) -> str:
-    """Detect a file's encoding. `changed_at` keeps the cached answer from outliving a change to the file."""
+def _encoding_of(path: Path, label: str, stated: str | None, size: int, changed_at: int) -> str:
+    """Name a file's encoding. `changed_at` keeps the cached answer from outliving a change to the file."""
     # The library is slow to import, and many commands read no file.
     import chardet
 
     with path.open("rb") as file:
-        content = file.read(min(size, _DETECTED_BYTES))
-    encoding = chardet.detect(content, max_bytes=_DETECTED_BYTES, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    if encoding.startswith("Windows"):
-        log.warning("%s is read as %s. If that is wrong, save it as UTF-8.", label, encoding)
-    # A file may leave ASCII only after the part that was looked at.
-    return "utf-8" if encoding == "ascii" else encoding.lower()
+        # Pages of plain ASCII would drown out the few words that tell code pages apart.
+        content = _LONG_ASCII.sub(b"", file.read(min(size, _DETECTED_BYTES)))
+    found = chardet.detect(content, max_bytes=_DETECTED_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)
+    encoding = (found["encoding"] or "ascii").lower()
+    # One command may read several files, of which only some need the stated encoding.
+    if stated and not encoding.startswith("utf-8"):
+        return stated
+    if encoding == "ascii" or found["confidence"] < _LEAST_CONFIDENCE:
+        # A wrong code page garbles text in silence, while UTF-8 refuses it and names the line.
+        return "utf-8"
+    if encoding.startswith("windows"):
+        log.warning("%s is read as %s. If that is wrong, save it as UTF-8.", label, found["encoding"])
+    return encoding
 
 
 def _first_damaged_line(path: Path, encoding: str) -> int:

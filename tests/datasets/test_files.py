@@ -115,6 +115,7 @@ def test_western_text_is_not_read_as_cyrillic(store, tmp_path):
     [
         ("£20, €23 or ½", "cp1252"),
         ("It’s “so”", "cp1252"),
+        ("Её ответ верен", "cp1251"),
         ("Её", "utf-8"),
         ("é", "utf-8"),
     ],
@@ -133,7 +134,6 @@ def test_valid_utf8_is_never_read_as_anything_else(text):
 
 def test_a_stated_encoding_replaces_the_detected_one(store, tmp_path):
     path = save(tmp_path, "2024b_cs_s.csv", table([ROWS[0] | {"shuffled_text": "Вопрос"}]).encode("koi8-r"))
-    assert pinned_rows(store, FULL, path)["2024b_cs_s"][0].inputs["shuffled_text"] != "Вопрос"
     assert pinned_rows(store, FULL, path, encoding="KOI8-R")["2024b_cs_s"][0].inputs["shuffled_text"] == "Вопрос"
     with pytest.raises(InputError, match="line 2: the bytes are not valid utf-8"):
         pinned_rows(store, FULL, path, encoding="utf8")
@@ -144,6 +144,28 @@ def test_a_stated_encoding_replaces_the_detected_one(store, tmp_path):
 
 def test_a_stated_encoding_leaves_built_in_files_alone(store):
     assert pinned_rows(store, "sample_rubin", encoding="cp1251") == pinned_rows(store, "sample_rubin")
+
+
+def test_a_stated_encoding_leaves_valid_utf8_alone(store, tmp_path, clean):
+    assert pinned_rows(store, FULL, save(tmp_path, "2024b_q_fin_s.jsonl", JSONL), encoding="cp1251") == clean
+
+
+@pytest.mark.parametrize("lines_before", [0, 3000])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Столица России стоит на реке".encode() + b"\xff",
+        "A café, “so” it’s ".encode() + "said à Paris".encode("cp1252"),
+        "Столица России стоит на реке, и все это знают".encode("koi8-r"),
+        "Столица России стоит на реке, и все это знают".encode("cp866"),
+        "中国的首都是哪里？北京，上海".encode("gbk"),
+    ],
+    ids=["damaged UTF-8", "two encodings", "KOI8-R", "CP866", "GBK"],
+)
+def test_text_in_no_known_encoding_is_refused_and_not_garbled(tmp_path, content, lines_before):
+    path = save(tmp_path, "file", b"Which of these is plain?\n" * lines_before + content + b"\n")
+    with pytest.raises(InputError, match=f"line {lines_before + 1}: the bytes are not"), open_text(path, "f") as file:
+        file.read()
 
 
 def test_a_legacy_encoding_is_never_taken_unsaid(store, tmp_path, caplog):
@@ -158,7 +180,7 @@ def test_a_large_file_may_leave_ascii_late(tmp_path, monkeypatch):
         assert file.read() == text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-32", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1251", "utf-32", "utf-16-be"])
 def test_the_whole_of_a_long_file_decides_its_encoding(tmp_path, encoding):
     text = "It’s — so\n" * 3000 + "Столица России\n" * 5
     with open_text(save(tmp_path, "file", text.encode(encoding)), "file") as file:
