@@ -74,7 +74,7 @@ def _write(path: Path, rows: list[Document]) -> Path:
 def _write_task(scratch: Path, name: str, definition: Path, splits: dict[str, Path]) -> str:
     """Define a task that is one of lm-eval's own in everything but where its rows are."""
     files = {split: str(path) for split, path in splits.items()}
-    task = {
+    task: Document = {
         "include": str(definition),
         "task": name,
         "tag": [],

@@ -31,7 +31,7 @@ def offer(benchmark: Benchmark, split: str, repo: str) -> Offer:
         return [download_file(path, scratch) for path in paths]
 
     def snapshot(subset: str, files: list[str]) -> Snapshot:
-        paths = folders.files_to_read(benchmark, subset, repo, files, hashes)
+        paths = folders.files_to_read(benchmark, subset, repo, files, list(hashes))
         # A file listed without a hash is never taken to be unchanged.
         revision = digest_of([hashes[path] or unique_name() for path in paths], 32)
         return Snapshot(f"modelscope:{repo}", revision, partial(download, paths))

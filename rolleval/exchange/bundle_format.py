@@ -16,7 +16,7 @@ from io import BufferedReader
 from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import PurePosixPath
-from typing import Any, BinaryIO, Literal, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeVar, cast
 
 import orjson
 import pyarrow as pa
@@ -371,7 +371,7 @@ def _one_file_of(rows: Iterable[Row]) -> list[StoredRow]:
 
 def _partitions(run: Run) -> dict[tuple[str, str, str], Partition]:
     """List the partitions that a bundle may have answers for, by role, family and subset."""
-    partitions = {}
+    partitions: dict[tuple[str, str, str], Partition] = {}
     for benchmark in run.manifest.benchmarks:
         for subset in benchmark.subsets:
             for model in run.models:
@@ -381,7 +381,7 @@ def _partitions(run: Run) -> dict[tuple[str, str, str], Partition]:
 
 
 def _records(archive: zipfile.ZipFile, name: str, kind: TypeAdapter[T]) -> Iterator[T]:
-    with archive.open(name) as member, BufferedReader(member) as file:
+    with archive.open(name) as member, BufferedReader(cast(zipfile.ZipExtFile, member)) as file:
         for number, line in enumerate(iter(partial(file.readline, MOST_LINE_BYTES + 1), b""), 1):
             if len(line) > MOST_LINE_BYTES:
                 raise BadBundleError(f"{name}, line {number} is over the limit of {byte_size(MOST_LINE_BYTES)}")

@@ -127,7 +127,7 @@ def doubts_blocks(found: DoubtfulKeys, output: str | None) -> Iterator[Block]:
 
 def _benchmark_doubts_blocks(name: str, benchmark: BenchmarkDoubts) -> Iterator[Block]:
     doubts = benchmark.doubts
-    voters = []
+    voters: list[list[str | int]] = []
     for voter in benchmark.models:
         skill = plain_percent(voter.skill) if voter.skill else "no vote"
         voters.append([voter.name, len(voter.run_ids), f"{voter.rows:,}", plain_percent(voter.acc), skill])

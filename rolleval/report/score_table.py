@@ -84,7 +84,7 @@ def footer_of(scores: ScoreTable) -> dict[str, list[str]]:
     """Return what each column's models have in common, by its title. Where they differ, it names all that occur."""
     columns = scores.columns
     asked = [_asked_in(scores, column) for column in columns]
-    footer = {
+    footer: dict[str, list[str]] = {
         "metric": [column.metric for column in columns],
         "shots": [_any_of(str(own.shots) for own in of_column) + "-shot" for of_column in asked],
         "method": [_any_of(own.method for own in of_column) for of_column in asked],

@@ -118,6 +118,7 @@ def has_scores(value: Any) -> bool:
 def scored_options(row: RawRow, column: str) -> RowOptions:
     """Read options that come with scores. Those with the highest are right, and a blank wrong one is left out."""
     value = _parsed_if_text(row.get(column))
+    scores: object
     if isinstance(value, list) and has_scores(value) and all(isinstance(item, dict) for item in value):
         texts = [_field(item, OPTION_FIELDS["text"]) for item in value]
         scores = [_field(item, OPTION_FIELDS["score"]) or 0 for item in value]
