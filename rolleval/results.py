@@ -660,7 +660,7 @@ class Weighting(Record):
 
 
 class TableColumn(Weighting):
-    """A benchmark in the table of models. Its weight is 0 if no model has a score on it."""
+    """A benchmark in the table of models. Its weight is 0 if its complete runs have no score, as without keys."""
 
     name: str
 

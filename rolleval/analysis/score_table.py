@@ -74,7 +74,9 @@ def table_of(
         weighting = weightings.get(benchmark) or _weighting_of(next(iter(of_models.values())), benchmark)
         contest = _contest(benchmark, weighting.metric, of_models, behind, scores_in)
         contests[benchmark] = contest
-        weight = weighting.weight if contest.scores else 0.0
+        # A benchmark that no model has finished still counts, or the mean of the others would pass for the whole.
+        cannot_be_scored = not contest.scores and any(run.result.complete for run in of_models.values())
+        weight = 0.0 if cannot_be_scored else weighting.weight
         columns.append(TableColumn(name=benchmark, metric=weighting.metric, weight=weight))
     placed = {benchmark: _placed(contest) for benchmark, contest in contests.items()}
     overall = _placed(_overall_contest(columns, contests))
@@ -88,7 +90,11 @@ def table_of(
         scores = {benchmark: placed[benchmark].get(name) for benchmark in contests}
         rows.append(TableRow(name=name, scores=scores, overall=overall.get(name), asked=asked))
     rows.sort(key=_place)
-    return ScoreTable(columns=columns, table=rows, warnings=list(_warnings(rows, columns, contests)))
+    warnings = list(_warnings(rows, columns, contests))
+    absent = [name for name, weighting in weightings.items() if weighting.weight and name not in by_benchmark]
+    if absent and overall:
+        warnings.append(f"The overall figure leaves out {_listed(absent)}, on which no model here has a run.")
+    return ScoreTable(columns=columns, table=rows, warnings=warnings)
 
 
 def rows_by_label(groups: Sequence[Sequence[Run]]) -> dict[str, list[Run]]:

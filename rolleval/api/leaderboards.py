@@ -11,6 +11,7 @@ from rich.console import Console
 
 from rolleval.analysis.score_table import rows_by_label, table_of
 from rolleval.api.reading import Location, store_at
+from rolleval.datasets.catalog import SAMPLE
 from rolleval.errors import InputError, NoSuchRunError, did_you_mean
 from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures, table_of_board
 from rolleval.report.score_table import TITLE, score_table_blocks, score_table_figures
@@ -101,7 +102,9 @@ def _table_of_file(path: Path, location: Location | None) -> ModelTable:
 
     file = read_file(path, {} if location is None else {"store": location}, needs_a_model=False)
     store = store_at(file.store)
-    weightings = weightings_of(model.config for model in file.divided)
+    # The sample stands in for the datasets of a file that leaves them to the flags.
+    stated = [model.config for model in file.divided if model.config.benchmarks or model.config.datasets != [SAMPLE]]
+    weightings = weightings_of(stated)
     board = read_leaderboard(store, file.name)
     rolled_at = board.updated_at if board else None
     rows = rows_of_file(file.stores, file.name, [model.name for model in file.models], rolled_at)

@@ -21,6 +21,8 @@ TITLE = "Scores of the models"
 _NAME_CHARS = 40
 _NO_FIGURE = "-"
 
+_Mark = Literal["best", "tied", ""]
+
 
 def score_table_blocks(scores: ScoreTable, title: str = TITLE) -> Iterator[Block]:
     """Lay the table out for people. Each column's foot says how its benchmark was asked."""
@@ -50,7 +52,8 @@ def cell_of(scores: ScoreTable, row: TableRow, column: TableColumn) -> Figure | 
         return _NO_FIGURE
     if not score:
         return "unscored" if asked.complete else "incomplete"
-    return _figure(scores, score, [*own_ways(scores, row, column), finding_note(asked.memorised_releases)])
+    notes = [*own_ways(scores, row, column), finding_note(asked.memorised_releases)]
+    return _figure(score, mark_of(scores, row, column), notes)
 
 
 def own_ways(scores: ScoreTable, row: TableRow, column: TableColumn) -> list[str]:
@@ -71,11 +74,15 @@ def overall_cell(scores: ScoreTable, row: TableRow) -> Figure | str:
     if not row.overall:
         return _NO_FIGURE if row.asked else "unfinished"
     is_contaminated = any(row.asked[column.name].memorised_releases for column in scores.columns if column.weight)
-    return _figure(scores, row.overall, ["contaminated"] if is_contaminated else [])
+    return _figure(row.overall, mark_of(scores, row), ["contaminated"] if is_contaminated else [])
 
 
-def mark_of(scores: ScoreTable, score: TableScore) -> Literal["best", "tied", ""]:
-    if len(scores.table) > 1 and (score.standing == "best" or score.standing == "tied"):
+def mark_of(scores: ScoreTable, row: TableRow, column: TableColumn | None = None) -> _Mark:
+    """Mark a model's score in a column, or else its overall figure. The only one that is ranked is not the best."""
+    figures = {other.name: other.scores[column.name] if column else other.overall for other in scores.table}
+    ranked = [figure for figure in figures.values() if figure and figure.ranks]
+    score = figures[row.name]
+    if len(ranked) > 1 and score and (score.standing == "best" or score.standing == "tied"):
         return score.standing
     return ""
 
@@ -96,9 +103,9 @@ def footer_of(scores: ScoreTable) -> dict[str, list[str]]:
     return {title: cells for title, cells in footer.items() if any(cells)}
 
 
-def _figure(scores: ScoreTable, score: TableScore, notes: Iterable[str]) -> Figure:
+def _figure(score: TableScore, mark: _Mark, notes: Iterable[str]) -> Figure:
     interval = f"[{plain_percent(score.low)}, {plain_percent(score.high)}]"
-    return Figure(plain_percent(score.value), interval, mark_of(scores, score), ", ".join(filter(None, notes)))
+    return Figure(plain_percent(score.value), interval, mark, ", ".join(filter(None, notes)))
 
 
 def _asked_in(scores: ScoreTable, column: TableColumn) -> list[Asked]:

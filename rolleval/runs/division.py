@@ -32,6 +32,9 @@ def divided(config: RunConfig) -> list[RunConfig]:
     # Each run knows all the command's datasets, in their order, which a protocol file and the table of models need.
     tables = {dataset: config.options_of(dataset) for dataset in datasets}
     tables |= config.benchmarks
+    if set(datasets) < set(config.benchmarks):
+        # A run of a card is divided once more when it is drafted, which must not put its own datasets first.
+        tables = config.benchmarks
     runs = []
     for group in alike.values():
         run = _with_table_of(config, group[0]).model_copy(update={"datasets": group, "benchmarks": tables})

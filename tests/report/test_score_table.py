@@ -113,6 +113,26 @@ def test_a_model_that_lacks_a_benchmark_or_is_incomplete_has_no_overall_figure(a
     assert "On big, small, an incomplete run leaves broken without a score." in scores.warnings
 
 
+def test_a_benchmark_that_no_model_has_finished_leaves_no_overall_figure(ask, store):
+    opened = open_store(str(store))
+    results = [ask("top", ["big"]), ask("top", ["small"], price="1,1", max_cost=0)]
+    scores = table_of({"top": [open_run(opened, result.run_id) for result in results]})
+    assert [column.weight for column in scores.columns] == [1, 1]
+    assert standings(scores) == {"top": None}
+
+
+def test_the_table_says_that_a_listed_benchmark_has_no_run(ask, store):
+    scores = table(store, [ask("top", ["big"])], big=Weighting(), small=Weighting(), idle=Weighting(weight=0))
+    assert scores.warnings == ["The overall figure leaves out small, on which no model here has a run."]
+
+
+def test_the_only_score_in_a_column_is_not_marked_as_the_best(ask, store):
+    ask("top")
+    ask("near", ["big"])
+    printed = rolleval.leaderboard("top", "near", store=store).render("markdown")
+    assert printed.count("] best") == 1
+
+
 def test_a_benchmark_without_keys_is_left_out_of_the_overall_figure(ask, cli, store, tmp_path):
     ask("top", ["big"])
     ask("top", [], **write_mera(tmp_path, rows=mera_rows("rubin", outputs="")))

@@ -109,6 +109,11 @@ def test_a_file_gives_one_table_and_the_other_commands_follow(cli, card, paid):
     assert reweighted["overall"]["value"] == pytest.approx((0.5 + scores["worded"]) / 2)
 
 
+def test_the_columns_are_in_the_files_order_however_the_runs_are_divided(card):
+    result = rolleval.run(card("a", benchmarks=WRITTEN_ONLY.replace("weight = 3", "shots = 2")))
+    assert [column.name for column in result.columns] == ["quiz", "fragen", "worded"]
+
+
 def test_flags_win_over_the_file_and_its_tables(cli, card):
     path = card("a", {"model": "b", "name": "bee"})
     assert cli("run", "--config", path, "--model", "a", "--datasets", "quiz").returncode == 0
