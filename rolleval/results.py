@@ -428,6 +428,7 @@ class JudgeResult(Record):
     """The digest and the scale are those of `--judge-prompt`, and None for the built-in prompt."""
     asked: int
     usage: Usage
+    usage_by_benchmark: dict[str, Usage] = {}
     billed: Usage
     price: Price | None
     model_check: ModelCheck | None = None

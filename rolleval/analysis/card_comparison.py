@@ -1,13 +1,17 @@
 """Compare models that have several runs each, since a card has asked their benchmarks in different ways."""
 
+import logging
 from collections.abc import Callable, Sequence
 
+from rolleval.advice import command_in
 from rolleval.analysis.comparison import ComparedRun, Comparison
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import NotComparableError
-from rolleval.runs.cards import card_of
+from rolleval.runs.cards import card_of, manifests_of
 from rolleval.runs.run import Run, open_run
 from rolleval.store.files import Store
+
+log = logging.getLogger(__name__)
 
 CompareRuns = Callable[[Sequence[str], Sequence[str]], Comparison]
 """Compares the runs with these references, on the subsets with these globs."""
@@ -17,14 +21,18 @@ def compare_models(
     store: Store, references: Sequence[str], metric: str, subsets: Sequence[str], compare_runs: CompareRuns
 ) -> Comparison:
     """Compare each of the baseline's runs with the other models' runs on its benchmarks, and join the results."""
-    cards = [card_of(store, reference) for reference in references]
+    cards = [card_of(store, reference, references) for reference in references]
+    run_ids = [manifests_of(store, reference, references)[0].run_id for reference in references]
     if not any(cards):
-        return compare_runs(references, subsets)
+        if run_ids[0] in run_ids[1:]:
+            listing = command_in(store.uri, "runs")
+            log.warning("Run %s is compared with itself. `%s` lists the others.", run_ids[0], listing)
+        return compare_runs(run_ids, subsets)
     sides: list[list[Run]] = []
-    for reference, card in zip(references, cards, strict=True):
+    for run_id, card in zip(run_ids, cards, strict=True):
         known = {run.id for side in sides for run in side}
         of_card = [side for side in card.values() if side and (len(card) == 1 or side[0].id not in known)]
-        sides += of_card if card else [[open_run(store, reference)]]
+        sides += of_card if card else [[open_run(store, run_id)]]
     baselines = [run for run in sides[0] if _has(run, metric)] or sides[0]
     has_subsets = [run.id for run in baselines if any(_has_subsets(name) for name in _benchmarks_of(run))]
     parts: list[Comparison] = []

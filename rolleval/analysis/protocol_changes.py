@@ -51,7 +51,7 @@ def protocol_change(name: str, baseline: Run, candidate: Run, pairs: Pairs) -> P
         other_prompts=sum(first.messages != second.messages for first, second in shared),
         other_reading=any(first.reading != second.reading for first, second in shared),
     )
-    if (change.other_prompts or change.other_reading) and not _is_one_model(baseline, candidate):
+    if (change.other_prompts or change.other_reading) and not is_one_model(baseline, candidate):
         how = "differ in their prompts" if change.other_prompts else "find the answers by other rules"
         reason = (
             f"{protocols}, which {how} on {name}, and their models differ too. Compare two models under one "
@@ -61,7 +61,7 @@ def protocol_change(name: str, baseline: Run, candidate: Run, pairs: Pairs) -> P
     return change
 
 
-def _is_one_model(first: Run, second: Run) -> bool:
+def is_one_model(first: Run, second: Run) -> bool:
     return first.manifest.model.folder == second.manifest.model.folder or first.result.model == second.result.model
 
 

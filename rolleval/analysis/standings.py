@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from rolleval.analysis.all_pairs import ScoresOfRuns
+from rolleval.analysis.all_pairs import ScoresOfRuns, protocol_for
 from rolleval.analysis.pairing import (
     Difference,
     Pairs,
@@ -16,6 +16,7 @@ from rolleval.analysis.pairing import (
     scores_of,
     shared_rows,
 )
+from rolleval.analysis.protocol_changes import is_one_model, protocol_change
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import RollevalError
 from rolleval.results import (
@@ -81,7 +82,7 @@ def standings_of(
     scores = scores or ScoresOfRuns({number: run for number, run in enumerate(runs) if run.result.complete})
     for number, run in scores.runs.items():
         for name, figures in run.result.benchmarks.items():
-            kind = (name, run.result.protocol, run.result.method)
+            kind = (name, protocol_for(run, name), run.result.method)
             if figures.scored:
                 tables.setdefault(kind, Standings(*kind)).placings.append(Placing(number, figures))
     for table in tables.values():
@@ -90,11 +91,33 @@ def standings_of(
         table.baseline = table.placings[0].number if against_leader else given_first
     for baseline in {table.baseline for table in tables.values() if table.baseline is not None}:
         paired = scores.paired_with(baseline)
+        if not against_leader:
+            paired |= _under_other_protocols(scores.runs, baseline)
         differences = differences_from(runs[baseline], paired)
         for table in tables.values():
             if table.baseline == baseline:
                 table.changes = _changes(table, paired, differences)
     return list(tables.values())
+
+
+def _under_other_protocols(runs: Mapping[int, Run], baseline: int) -> dict[tuple[int, str], Pairs]:
+    """Pair the baseline with its own model's later runs under other protocols, where `compare` would."""
+    first = runs[baseline]
+    paired = {}
+    for number, run in runs.items():
+        if number <= baseline or not is_one_model(first, run):
+            continue
+        for name, figures in first.result.benchmarks.items():
+            is_in_both = figures.scored and name in run.result.benchmarks
+            if not is_in_both or protocol_for(first, name) == protocol_for(run, name):
+                continue
+            with suppress(RollevalError):
+                pairs = shared_rows(name, first, run, scores_of(first, "acc"), scores_of(run, "acc"), any_protocol=True)
+                change = protocol_change(name, first, run, pairs)
+                paired[number, name] = replace(
+                    pairs, has_other_rules=bool(change.other_prompts or change.other_reading)
+                )
+    return paired
 
 
 def _changes(
@@ -107,15 +130,12 @@ def _changes(
         for dimension, groups in figures.groups.items()
         if dimension not in FINE_DIMENSIONS and 1 < len(groups) <= MOST_GROUPS
     ]
+    # Runs under other protocols are placed in other tables, and come last here.
+    numbers = dict.fromkeys([*(placing.number for placing in table.placings), *(number for number, _ in paired)])
     changes = {
-        placing.number: Change(
-            placing.number,
-            differences[Scope(placing.number, table.benchmark)],
-            {},
-            paired[placing.number, table.benchmark],
-        )
-        for placing in table.placings
-        if (placing.number, table.benchmark) in paired
+        number: Change(number, differences[Scope(number, table.benchmark)], {}, paired[number, table.benchmark])
+        for number in numbers
+        if (number, table.benchmark) in paired
     }
     for scope, difference in differences.items():
         if scope.benchmark == table.benchmark and scope.dimension in dimensions:

@@ -18,9 +18,8 @@ from rolleval.report.score_table import TITLE, score_table_blocks, score_table_f
 from rolleval.report.tables import Block, Table, as_csv, as_html, as_html_page, as_latex, as_markdown
 from rolleval.report.terminal import WIDTH_IN_A_FILE, print_blocks
 from rolleval.results import ScoreTable
-from rolleval.runs.cards import card_of, rows_of_file, weightings_of
+from rolleval.runs.cards import card_of, rows_of_file, runs_apart, weightings_of
 from rolleval.runs.run import Run, open_run
-from rolleval.store import runs
 from rolleval.store.files import Store
 from rolleval.store.leaderboards import Leaderboard, read_leaderboard
 
@@ -82,7 +81,7 @@ def leaderboard(*what: Location, store: Location | None = None) -> ModelTable:
         weightings = weightings_of(run.config for of_model in card.values() for run in of_model)
         return ModelTable(**dict(table_of(card, weightings)))
     try:
-        found = [_newest_runs(opened, reference) for reference in references]
+        found = [_newest_runs(opened, reference, references) for reference in references]
     except NoSuchRunError as error:
         suggestion = did_you_mean(references[0], names) if len(references) == 1 else ""
         if not suggestion:
@@ -126,12 +125,13 @@ def _table_of_board(store: Store, name: str) -> ModelTable:
     return ModelTable(**dict(table_of_board(store, board)), board=board)
 
 
-def _newest_runs(store: Store, reference: str) -> Sequence[Run]:
+def _newest_runs(store: Store, reference: str, beside: Sequence[str]) -> Sequence[Run]:
     """Open the newest run that a reference names, and the older ones of that name that have further benchmarks."""
-    newest = open_run(store, next(runs.find_runs(store, reference)).run_id)
+    manifests = runs_apart(store, reference, beside)
+    newest = open_run(store, manifests[0].run_id)
     found = [newest]
     covered = {selected.name for selected in newest.manifest.benchmarks}
-    for manifest in runs.find_runs(store, reference):
+    for manifest in manifests:
         benchmarks = {selected.name for selected in manifest.benchmarks}
         if manifest.name == newest.manifest.name and not benchmarks <= covered:
             found.append(open_run(store, manifest))

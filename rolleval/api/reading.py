@@ -17,7 +17,7 @@ from rolleval.control import Progress
 from rolleval.errors import InputError
 from rolleval.report.output_files import sink
 from rolleval.results import RunState, RunSummary
-from rolleval.runs.cards import open_runs, runs_of_one_model, weightings_of
+from rolleval.runs.cards import card_of, open_runs, runs_of_one_model, weightings_of
 from rolleval.runs.listing import RunFilter, listed_runs
 from rolleval.runs.run import Run, open_run
 from rolleval.store.files import Store, open_store
@@ -321,7 +321,7 @@ def write_report(
     if mlflow:
         check_mlflow()
     opened = store_at(store)
-    chosen = list({run.id: run for name in runs or ["latest"] for run in _runs_to_report(opened, name)}.values())
+    chosen = list({run.id: run for name in runs or ["latest"] for run in _runs_to_report(opened, name, runs)}.values())
     with sink(os.fspath(output), "--output") as file, collected_figures() as drawn:
         page = report_page(chosen, weightings=weightings_of(run.config for run in chosen), no_samples=no_samples)
         file.write(page.encode())
@@ -333,9 +333,12 @@ def write_report(
     return [Path(output).expanduser().absolute(), *saved]
 
 
-def _runs_to_report(store: Store, reference: str) -> list[Run]:
+def _runs_to_report(store: Store, reference: str, beside: Sequence[str]) -> list[Run]:
     """Open all that a reference stands for. A run without scores is left out, unless there is no other."""
-    found = open_runs(store, reference)
+    found = open_runs(store, reference, beside)
+    for name, of_model in card_of(store, reference, beside).items():
+        if not of_model:
+            log.warning("%s has no run, and is left out.", name)
     scored = [run for run in found if run.result.scoring_id] or found
     for run in found:
         if run not in scored:

@@ -14,7 +14,7 @@ from rolleval.pipeline.answering.model_check import check_warnings, model_check_
 from rolleval.pipeline.answering.plan import Plan
 from rolleval.pipeline.answering.spending import bill_and_compact
 from rolleval.pipeline.selection import next_stage
-from rolleval.results import BenchmarkResult, JudgeResult, KeyFinding, RunResult, StopReason, Usage, lack_answers
+from rolleval.results import BenchmarkResult, JudgeResult, KeyFinding, Price, RunResult, StopReason, Usage, lack_answers
 from rolleval.runs.run import Run
 from rolleval.scoring.reply_reader import READER_VERSION
 from rolleval.scoring.samples import PartialScores, UsedAnswers, benchmark_results
@@ -96,7 +96,9 @@ def save_result(
             "reused_oldest": oldest,
             "reused_newest": newest,
             "usage": used.bill.usage(run.model.price),
-            "usage_by_benchmark": {name: _usage_of(run, name, scores) for name in benchmarks},
+            "usage_by_benchmark": _by_benchmark(
+                run, [of_unit.usage_by_benchmark for of_unit in scores], run.model.price
+            ),
             "billed": bill_and_compact(run, run.model).usage(run.model.price),
             "price": run.model.price,
             "served_models": evidence.seen.get("served_model", []),
@@ -135,9 +137,12 @@ def _leak_in_words(finding: KeyFinding) -> str:
     return f"about {share.value:.1%} [{share.low:.1%}, {share.high:.1%}] of the cloze rows in {finding.release}"
 
 
-def _usage_of(run: Run, benchmark: str, scores: list[PartialScores]) -> Usage:
-    used = [of_unit.usage_by_benchmark[benchmark] for of_unit in scores if benchmark in of_unit.usage_by_benchmark]
-    return UsedAnswers.total(used).bill.usage(run.model.price)
+def _by_benchmark(run: Run, units: list[dict[str, UsedAnswers]], price: Price | None) -> dict[str, Usage]:
+    usages = {}
+    for selected in run.manifest.benchmarks:
+        used = [of_unit[selected.name] for of_unit in units if selected.name in of_unit]
+        usages[selected.name] = UsedAnswers.total(used).bill.usage(price)
+    return usages
 
 
 def _refuse_thinking_alone(benchmarks: Mapping[str, BenchmarkResult], evidence: Evidence) -> None:
@@ -162,6 +167,9 @@ def _judge_result(run: Run, scores: list[PartialScores], control: Control) -> Ju
         scale=record.scale,
         asked=control.progress.by_role["judge"].asked,
         usage=usage,
+        usage_by_benchmark=_by_benchmark(
+            run, [of_unit.judge_usage_by_benchmark for of_unit in scores], run.judge.price
+        ),
         billed=billed,
         price=run.judge.price,
         model_check=model_check_of(run, run.judge, oldest_reused),

@@ -1,9 +1,11 @@
 """Sum up the runs of a card, and lay them out. The table of models comes last, where the eye is."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from rolleval.advice import reason_of, with_remedy
 from rolleval.analysis.score_table import table_of
+from rolleval.report.run_result import costs_by_benchmark
 from rolleval.report.score_table import score_table_blocks
 from rolleval.report.tables import Block, Gap, Line, Table, warning_lines
 from rolleval.results import CardResult, RunResult
@@ -69,6 +71,7 @@ def card_blocks(card: CardResult) -> Iterator[Block]:
     yield from warning_lines(_warnings_of(card.runs, names))
     cost = "" if card.dollars is None else f" The runs have cost {dollars(card.dollars)} in all."
     yield Line(f"Sent {counted(card.asked, 'request')}.{cost}")
+    yield from costs_by_benchmark(card.runs)
     if any(result.scoring_id for result in card.runs):
         yield Line(f"For the details: {command_for('show', 'RUN', card.runs[0].store)}", "dim")
     yield Gap()
@@ -92,13 +95,17 @@ def advice_on_a_card(card: CardResult, reference: str, location: str) -> str:
 
 
 def _warnings_of(results: Sequence[RunResult], names: Mapping[str, str]) -> list[str]:
-    """Give each warning once, after the names of the models that have it, unless all do."""
-    models_of: dict[str, list[str]] = {}
+    """Give each warning once, after the names of the models that have it, unless all do.
+
+    Warnings that differ only in their own run's id are one, with RUN in its place.
+    """
+    alike: dict[str, dict[str, str]] = defaultdict(dict)
     for result in results:
         for warning in result.warnings:
-            models_of.setdefault(warning, []).append(names[result.run_id])
-    everyone = set(names.values())
-    return [
-        warning if set(models) == everyone else f"{', '.join(dict.fromkeys(models))}: {warning}"
-        for warning, models in models_of.items()
-    ]
+            alike[warning.replace(result.run_id, "RUN")][result.run_id] = warning
+    warnings = []
+    for general, of_runs in alike.items():
+        text = general if len(of_runs) > 1 else next(iter(of_runs.values()))
+        models = dict.fromkeys(names[run_id] for run_id in of_runs)
+        warnings.append(text if set(models) == set(names.values()) else f"{', '.join(models)}: {text}")
+    return warnings

@@ -1,6 +1,7 @@
 """Lay out a run's result as tables and lines."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 from rolleval.advice import for_the_reader, next_step, option_name
 from rolleval.datasets.arxivroll import release_dates
@@ -80,12 +81,12 @@ def result_blocks(result: RunResult, *, to_publish: bool = False, with_paths: bo
         yield Line(_usage(result))
     elif result.scoring_id:
         yield Line(_costs(result))
-        yield from _costs_by_benchmark(result)
         judge = result.judge
         if judge:
             cost = dollars(judge.billed.dollars)
             tokens = f"{judge.billed.prompt_tokens:,} in, {judge.billed.completion_tokens:,} out"
             yield Line(f"The judge was asked {counted(judge.asked, 'time')}. Tokens billed: {tokens}. Cost: {cost}.")
+        yield from costs_by_benchmark([result])
         if result.lost.answers:
             yield Line(f"Not in that bill: {lost_in_words(result.lost)}.", "yellow")
         basis = basis_of_cost(result)
@@ -243,11 +244,22 @@ def _costs(result: RunResult) -> str:
     return f"{asked} Tokens billed to this run: {tokens}. Cost: {cost}"
 
 
-def _costs_by_benchmark(result: RunResult) -> Iterator[Line]:
-    usages = result.usage_by_benchmark
-    costs = [f"{name} {dollars(usage.dollars)}" for name, usage in usages.items() if usage.dollars is not None]
+def costs_by_benchmark(results: Sequence[RunResult]) -> Iterator[Line]:
+    """Say what each benchmark's answers and verdicts have cost in these runs, as far as that is known."""
+    costs: dict[str, float] = defaultdict(float)
+    extras = set()
+    for result in results:
+        judged = result.judge.usage_by_benchmark if result.judge else {}
+        for name, usage in [*result.usage_by_benchmark.items(), *judged.items()]:
+            if usage.dollars is not None:
+                costs[name] += usage.dollars
+        if result.reused:
+            extras.add("the reused answers")
+        if any(usage.dollars for usage in judged.values()):
+            extras.add("the judge")
     if len(costs) > 1:
-        yield Line(f"By benchmark{', with the reused answers' if result.reused else ''}: {', '.join(costs)}.")
+        included = f", with {' and '.join(sorted(extras))}" if extras else ""
+        yield Line(f"By benchmark{included}: {', '.join(f'{name} {dollars(cost)}' for name, cost in costs.items())}.")
 
 
 def _usage(result: RunResult) -> str:

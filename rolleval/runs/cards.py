@@ -1,7 +1,7 @@
 """Find the runs that belong together, since one `rolleval run` of several models and benchmarks, a card, made them."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 
 from rolleval.config import DataConfig
@@ -16,15 +16,30 @@ from rolleval.text import excerpt
 log = logging.getLogger(__name__)
 
 
-def manifests_of(store: Store, reference: str) -> list[Manifest]:
-    """Find all that a reference stands for: a whole card for `latest`, a model's runs for its name, or one run."""
+def runs_apart(store: Store, reference: str, beside: Collection[str]) -> list[Manifest]:
+    """Find the runs that a reference names, newest first, but for those whose own names are given `beside` it.
+
+    In `compare my-model warm`, the newest run of my-model may be the one that is called warm.
+    """
+    found = list(runs.find_runs(store, reference))
+    return [manifest for manifest in found if manifest.name == reference or manifest.name not in beside] or found
+
+
+def _newest(store: Store, reference: str, beside: Collection[str]) -> Manifest:
     manifest = next(runs.find_runs(store, reference))
+    is_taken = manifest.name != reference and manifest.name in beside
+    return runs_apart(store, reference, beside)[0] if is_taken else manifest
+
+
+def manifests_of(store: Store, reference: str, beside: Collection[str] = ()) -> list[Manifest]:
+    """Find all that a reference stands for: a whole card for `latest`, a model's runs for its name, or one run."""
+    manifest = _newest(store, reference, beside)
     others = manifest.companions(reference)
     return list(runs.readable_manifests(store, sorted([manifest.run_id, *others]))) if others else [manifest]
 
 
-def open_runs(store: Store, reference: str) -> list[Run]:
-    return [open_run(store, manifest.run_id) for manifest in manifests_of(store, reference)]
+def open_runs(store: Store, reference: str, beside: Collection[str] = ()) -> list[Run]:
+    return [open_run(store, manifest.run_id) for manifest in manifests_of(store, reference, beside)]
 
 
 def runs_of_one_model(store: Store, reference: str) -> list[Run]:
@@ -37,12 +52,12 @@ def runs_of_one_model(store: Store, reference: str) -> list[Run]:
     return [run for run in found if run.manifest.row == name]
 
 
-def card_of(store: Store, reference: str) -> dict[str, list[Run]]:
+def card_of(store: Store, reference: str, beside: Collection[str] = ()) -> dict[str, list[Run]]:
     """Return the runs of each model that a reference stands for, or nothing if it stands for a single run.
 
     A model may have none, if its run was deleted or never began.
     """
-    manifest = next(runs.find_runs(store, reference))
+    manifest = _newest(store, reference, beside)
     others = manifest.companions(reference)
     if not (manifest.card and others):
         return {}

@@ -81,6 +81,7 @@ class PartialScores:
     usage: UsedAnswers = field(default_factory=UsedAnswers)
     usage_by_benchmark: dict[str, UsedAnswers] = field(default_factory=lambda: defaultdict(UsedAnswers))
     judge_usage: UsedAnswers = field(default_factory=UsedAnswers)
+    judge_usage_by_benchmark: dict[str, UsedAnswers] = field(default_factory=lambda: defaultdict(UsedAnswers))
     seen: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """The distinct values of some columns of the answers, and examples of the errors under each status."""
 
@@ -303,8 +304,10 @@ class _ShardScorer:
         self._note_servers("model", answers)
         for prompt, _, outcome in chunk:
             if outcome:
-                verdicts = _not_yet_used(outcome.tries, self._used)
-                shared = {verdict.key for verdict in verdicts} if prompt.key in self._shared_keys else set()
+                tries = _not_yet_used(outcome.tries, used)
+                shared = {verdict.key for verdict in tries} if prompt.key in self._shared_keys else set()
+                self.scores.judge_usage_by_benchmark[shard.benchmark].add(partition, tries, shared)
+                verdicts = _not_yet_used(tries, self._used)
                 self.scores.judge_usage.add(partition, verdicts, shared)
                 self._note_servers("judge", verdicts)
 

@@ -8,6 +8,7 @@ from rolleval.analysis.standings import standings_of
 from rolleval.report.html import charts, views
 from rolleval.runs.run import open_run
 from rolleval.store.files import open_store
+from rolleval.text import dollars
 from testkit.endpoint import completion
 from tests.support import write_jsonl
 
@@ -56,3 +57,17 @@ def test_cost_is_by_benchmark_in_the_result_and_the_chart(evaluate, endpoint, st
     for table in standings_of(runs):
         points, _ = views.against_cost(table, runs, ["one", "two"])
         assert points["one"][0] == pytest.approx(1000 * costs[table.benchmark] / 50)
+
+
+def test_cost_by_benchmark_has_the_judges(evaluate, endpoint, cli, store):
+    answer = right_up_to_row_39(None)
+    endpoint.behaviour = lambda call: completion("1", prompt=call.prompt) if call.body["model"] == "j" else answer(call)
+    data = {"short": write_set("short", 1), "long": write_set("long", 20)}
+    judge = {"judge_model": "j", "judge_api_url": endpoint.url, "judge_price": "100,200"}
+    result = evaluate(datasets=list(data), data=data, price="1,2", **judge)
+    judged = {name: usage.dollars for name, usage in result.judge.usage_by_benchmark.items()}
+    assert judged["long"] > 2 * judged["short"]
+    assert sum(judged.values()) == pytest.approx(result.judge.usage.dollars)
+    both = dollars(result.usage_by_benchmark["short"].dollars + judged["short"])
+    assert f"By benchmark, with the judge: short {both}, " in cli("show", "--store", store).stdout
+    assert f"<td>{dollars(judged['long'])}</td>" in cli("report", "--store", store, "--output", "-").stdout

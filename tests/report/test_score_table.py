@@ -14,6 +14,7 @@ import pytest
 import rolleval
 from rolleval.analysis.all_pairs import PairTest, ScoresOfRuns, weighted_test
 from rolleval.analysis.score_table import table_of
+from rolleval.analysis.standings import standings_of
 from rolleval.results import Metric, Weighting
 from rolleval.runs.run import open_run
 from rolleval.scoring.statistics import Cluster, share, weighted_mean
@@ -154,6 +155,22 @@ def test_a_protocol_that_does_not_touch_a_set_sets_no_model_apart(ask, store):
     scores = table(store, [ask("top", protocol="repaired"), ask("near")])
     assert standings(scores, "big") == {"top": "best", "near": "tied"}
     assert scores.warnings == []
+
+
+def test_a_report_pairs_what_compare_pairs_across_protocols(ask, cli, store):
+    Path("terse.toml").write_text('[tasks.big]\nprompt_template = "{question}\\n{options}"')
+    results = [ask("top", ["big"]), ask("low", ["big"], protocol="repaired")]
+    results += [ask(model, ["big"], protocol="terse.toml") for model in ("top", "near")]
+    ids = [result.run_id for result in results]
+    usual, terse = standings_of([open_run(open_store(str(store)), run_id) for run_id in ids])
+    assert [change.number for change in usual.changes] == [1, 2]
+    assert [change.number for change in terse.changes] == [3]
+    compared = rolleval.compare(*ids[:3], store=store).runs
+    for change in usual.changes:
+        assert change.overall.p_holm == compared[change.number].differences["big"].p_holm
+    assert (
+        "under protocol terse v1: no clear difference" in cli("report", *ids, "--store", store, "--output", "-").stdout
+    )
 
 
 def test_a_column_is_ranked_by_its_own_metric(evaluate, endpoint, store, tmp_path):

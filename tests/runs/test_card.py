@@ -1,5 +1,6 @@
 """`rolleval run` on several models, and on benchmarks with settings of their own."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,28 @@ def test_the_columns_are_in_the_files_order_however_the_runs_are_divided(card):
     assert [column.name for column in result.columns] == ["quiz", "fragen", "worded"]
 
 
+@pytest.mark.parametrize("benchmarks", [WRITTEN_ONLY, WRITTEN_ONLY.replace("shots = 2", "")], ids=["two runs", "one"])
+def test_a_models_name_does_not_stand_for_the_run_that_is_named_beside_it(cli, card, benchmarks):
+    result = rolleval.run(card("a", {"model": "a", "name": "warm", "temperature": 0.7}, benchmarks=benchmarks))
+    assert [run.name for run in rolleval.compare("a", "warm").runs] == [None, "warm"]
+    assert {row.name for row in rolleval.leaderboard("a", "warm").table} == {"a", "warm"}
+    page = cli("report", "a", "warm", "--output", "-").stdout
+    assert all(run.run_id in page for run in result.runs)
+    assert not any(f"{run.run_id[-6:]} {run.label}" in page for run in result.runs)
+    assert "is compared with itself" in cli("compare", *[result.runs[0].run_id] * 2).stderr
+
+
+def test_a_card_gives_each_benchmarks_cost_and_each_warning_once(cli, card, paid):
+    paid.is_unreadable = True
+    done = cli("run", "--config", card("a", "b", benchmarks=WRITTEN_ONLY))
+    assert "By benchmark: quiz $12.00, fragen $8.00, worded $10.00." in done.stdout
+    warnings = [
+        re.sub(r"Warning: (\w: )?|\d{8}-\S+", "", line) for line in done.stdout.splitlines() if "Warning" in line
+    ]
+    assert any("RUN" in warning for warning in warnings)
+    assert len(set(warnings)) == len(warnings)
+
+
 def test_flags_win_over_the_file_and_its_tables(cli, card):
     path = card("a", {"model": "b", "name": "bee"})
     assert cli("run", "--config", path, "--model", "a", "--datasets", "quiz").returncode == 0
@@ -148,6 +171,7 @@ def test_a_faulty_model_does_not_sink_the_others(cli, card, endpoint):
     assert "Incorrect API key" in done.stderr
     assert "keyless: the environment variable UNSET is not set" in done.stderr
     assert cli("show").returncode == 1
+    assert "keyless has no run, and is left out" in cli("report").stderr
 
     assert cli("run", "--config", card(locked, locked | {"model": "too"})).returncode == 2
 

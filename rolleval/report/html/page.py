@@ -161,7 +161,7 @@ def report_page(
         standings = standings_of(runs, accs, against_leader=bool(names))
         scores = table_of(table_rows or rows_by_label([[run] for run in runs]), weightings, behind=behind, accs=accs)
     subsets = sorted({(b.name, s.name) for run in runs for b in run.manifest.benchmarks for s in b.subsets})
-    short_labels = shortened(labels, 30)
+    short_labels = shortened(_with_benchmarks(labels, runs), 30)
     if curves is None:
         curves = curves_of(runs)
     values = {
@@ -231,10 +231,19 @@ def render(template: str, **values: Any) -> str:
 
 
 def _labels(runs: Sequence[Run]) -> list[str]:
-    """Label each run with its name or model. Runs with the same one are told apart by the ends of their ids."""
-    times = Counter(run.result.label for run in runs)
-    results = [run.result for run in runs]
-    return [f"{own.run_id[-6:]} {own.label}" if times[own.label] > 1 else own.label for own in results]
+    """Label each run as its row in the table of models is, which has the end of its id only if that is needed."""
+    rows = rows_by_label([[run] for run in runs])
+    label_of = {run.id: label for label, of_row in rows.items() for run in of_row}
+    return [label_of[run.id] for run in runs]
+
+
+def _with_benchmarks(labels: Sequence[str], runs: Sequence[Run]) -> list[str]:
+    """Tell a model's runs apart, for a list that has those of all benchmarks."""
+    times = Counter(labels)
+    return [
+        f"{label} on {', '.join(run.result.benchmarks)}" if times[label] > 1 else label
+        for label, run in zip(labels, runs, strict=True)
+    ]
 
 
 @cache
