@@ -269,12 +269,12 @@ def check_targets(name: str, pairs: Pairs, baseline: Run, candidate: Run) -> Non
             baseline.id,
             candidate.id,
             f"they have different keys for {name} row {pairs.baseline.rows['row_id'][index].as_py()}. "
-            + _how_to_share_keys(baseline, candidate),
+            + _how_to_share_keys(name, baseline, candidate),
         )
 
 
-def _how_to_share_keys(first: Run, second: Run) -> str:
-    fewer, more = sorted((first, second), key=lambda run: sum(map(len, run.scoring_config.keys.values())))
+def _how_to_share_keys(name: str, first: Run, second: Run) -> str:
+    fewer, more = sorted((first, second), key=lambda run: len(run.scoring_config.keys.get(name, ())))
     command = command_for("rescore", fewer.id, fewer.store.uri)
     if fewer.store.uri != more.store.uri:
         return f"Give both the file of keys that run {more.id} has got: {command} --keys FILE"

@@ -240,6 +240,7 @@ def _asked(run: Run, column: TableColumn, is_behind: bool) -> Asked:
         "limited": result.limit,
         "sampled": figures and figures.sample,
         "retried": result.retry,
+        "keys from rescore": run.scoring_config.keys.get(benchmark),
     }
     return Asked(
         run_id=run.id,
@@ -276,7 +277,9 @@ def _warnings(
         for doubt in doubts:
             benchmarks[doubt].append(column.name)
     for doubt, names in benchmarks.items():
-        yield f"On {', '.join(names)}, {doubt}."
+        # A full stop would become part of a command that ends the sentence.
+        stop = "" if ": rolleval " in doubt else "."
+        yield f"On {', '.join(names)}, {doubt}{stop}"
     behind = [row.name for row in rows if any(asked.is_behind for asked in row.asked.values())]
     if behind:
         yield f"Behind, with the scores of an earlier run, and so not ranked: {_listed(behind)}."

@@ -21,7 +21,11 @@ def card_result(
     """Make the table of some models' runs. `errors` has what kept a model's run from having any result."""
     listed = [run for of_row in rows.values() for run in of_row]
     scores = table_of(rows, weightings_of(run.config for run in listed))
-    failures = [f"{name}: {text}" for name, of_row in rows.items() for text in _failures(of_row, errors.get(name))]
+    failed: dict[str, list[str]] = defaultdict(list)
+    for name, of_row in rows.items():
+        for text in _failures(of_row, errors.get(name)):
+            failed[text].append(name)
+    failures = [f"{', '.join(names)}: {text}" for text, names in failed.items()]
     bills = [run.result.dollars for run in listed if run.result.dollars is not None]
     return CardResult(
         columns=scores.columns,

@@ -120,7 +120,9 @@ class ProgressLines:
                     self._write(f"  {label}: {_in_short(own)}")
                 self._due = now + self._interval
                 self._interval = min(1.5 * self._interval, _LONGEST_LINE_SECONDS)
-        if progress.phase not in (self._phase, "asking"):
+        # A command that has no run at work any more is in its first phase again.
+        is_back_at_the_start = self._phase and progress.phase == "starting"
+        if progress.phase not in (self._phase, "asking") and not is_back_at_the_start:
             self._write(f"{PHASES[progress.phase]}…")
         self._phase = progress.phase
 

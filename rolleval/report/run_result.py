@@ -182,11 +182,11 @@ def result_with_state(result: RunResult, *, to_publish: bool = False) -> Iterato
 
 def result_figures(result: RunResult) -> Table:
     """Lay a result out for CSV: one figure to a row, as a share with its interval. An incomplete run has none."""
-    header = ["model", "run_id", "protocol", "method", "benchmark", "dimension", "group", "rows", "metric"]
+    header = ["model", "run_id", "protocol", "method", "shots", "benchmark", "dimension", "group", "rows", "metric"]
     header += ["value", "low", "high", "memorised_releases"]
     if not result.complete:
         return Table(header, [])
-    run = [result.label, result.run_id, result.protocol.title, result.method]
+    run: list[Cell] = [result.label, result.run_id, result.protocol.title, result.method, result.prompting.shots]
     rows: list[list[Cell]] = []
     for name, benchmark in result.benchmarks.items():
         dimensions: dict[str, dict[str, GroupResult]] = {"all": {"all": benchmark}, **benchmark.groups}

@@ -124,7 +124,7 @@ def _check_table(config: RunConfig, name: str, table: BenchmarkOptions) -> None:
         raise InputError(f"benchmarks.{name}.columns applies only to a set of your own")
     metrics = get_args(TableMetric)
     if table.metric not in metrics:
-        hint = did_you_mean(table.metric, metrics)
+        hint = did_you_mean(table.metric.replace("accuracy", "acc"), metrics)
         raise InputError(f"benchmarks.{name}.metric is not {table.metric!r}{hint}, but one of {', '.join(metrics)}")
     try:
         protocol_named(table.protocol or config.protocol)

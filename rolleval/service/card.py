@@ -83,7 +83,9 @@ class CardPlan:
 
     def _in_words(self, error: RollevalError) -> str:
         """A flag would change every model, so the remedy for one that a file lists is given in the file's keys."""
-        return for_a_watch_file(error.reason) if self.is_listed and isinstance(error, StoppedError) else str(error)
+        if self.is_listed and isinstance(error, StoppedError):
+            return for_a_watch_file(error.reason).replace("the watch file", "the config file")
+        return str(error)
 
     def previews(self) -> Previews:
         return Previews(

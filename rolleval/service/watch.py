@@ -455,6 +455,8 @@ class _Reader:
         if self._is_for_rolls:
             _refuse_in_a_roll(self._top, self._where)
         _check_setting_names(self._top, {*WatchFields.model_fields, "timezone", *_SWITCHES}, self._where)
+        if any(isinstance(model, dict) for model in _as_list(self._top.get("model"))):
+            raise InputError(f"{self._where}each model needs a table [[models]], with an s")
         switches = self._take_switches()
         given = self._take_fields()
         shared = {"store": self._default_store(), **self._read_level(self._top, self._where)}
@@ -512,8 +514,11 @@ class _Reader:
             output = table.get("output", f"{absolute_location(store)}/snapshots/{given.get('name', stem)}")
             is_a_location = output and isinstance(output, str)
             table["output"] = absolute_location(resolve_beside(path, output)) if is_a_location else output
-        if isinstance(given.get("models"), dict):
-            raise InputError(f"{path}: each model needs a table [[models]], with two brackets")
+        listed = given.get("models", [])
+        if not isinstance(listed, list) or not all(isinstance(model, dict) for model in listed):
+            raise InputError(
+                f'{path}: each model needs a table [[models]], with two brackets, and model = "NAME" in it'
+            )
         return validated(WatchFields, {"name": stem, **given}, in_file=str(path))
 
     def _read_level(self, table: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -690,6 +695,8 @@ def _benchmark_tables(tables: Any, where: str) -> dict[str, dict[str, Any]]:
             raise InputError(f"{place} must be a table, as in [benchmarks.rubin]")
         if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", folded):
             raise InputError(f'{place}: a name has Latin letters, digits, _ and -. A file goes into data = "FILE"')
+        if folded in ("model", "overall"):
+            raise InputError(f"{place} has the name of another column in the table of models. Give it another")
         if folded in checked:
             raise InputError(f"{place} is there twice")
         for key in table:

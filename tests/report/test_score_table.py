@@ -5,6 +5,7 @@ import io
 import math
 import random
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -100,6 +101,7 @@ def test_every_format_has_the_figures_and_says_how_they_were_asked(ask, cli, sto
     figures = cli("leaderboard", ODD_NAME, "low", "--store", store, "--format", "csv").raw.decode("utf-8-sig")
     rows = {row["model"]: row for row in csv.DictReader(io.StringIO(figures))}
     assert rows["low"]["small shots"] == "2"
+    assert ",generate,2,small," in cli("show", "low", "--store", store, "--format", "csv").stdout
     assert rows[f"'{ODD_NAME}"]["big"] == "0.9"
     listed = cli("leaderboard", ODD_NAME, "low", "--store", store, "--json").json()["table"]
     assert listed == rolleval.leaderboard(ODD_NAME, "low", store=store).model_dump(mode="json")["table"]
@@ -149,6 +151,23 @@ def test_runs_on_other_rows_are_shown_but_not_ranked(ask, store, tmp_path):
     scores = table(store, [ask("top", ["big"]), *results])
     assert standings(scores) == {"near": "best", "low": "worse", "top": "not ranked"}
     assert any("different revisions" in warning for warning in scores.warnings)
+
+
+def test_the_advice_on_keys_that_only_one_run_has_got_ranks_both(ask, cli, store):
+    top = ask("top")
+    low = ask("low")
+    Path("few.csv").write_text("row_id,answer\n0,B\n")
+    Path("more.csv").write_text("row_id,answer\n0,B\n1,B\n")
+    cli("rescore", low.run_id, "--keys", "big=few.csv", "--store", store)
+    cli("rescore", top.run_id, "--keys", "small=more.csv", "--store", store)
+    scores = rolleval.leaderboard("top", "low", store=store)
+    assert standings(scores, "big") == {"top": "not ranked", "low": "not ranked"}
+    assert "(keys from rescore, not ranked)" in scores.render("markdown")
+    for warning in scores.warnings:
+        command = warning.partition(": rolleval ")[2]
+        if command:
+            assert cli(*shlex.split(command)).returncode == 0
+    assert standings(rolleval.leaderboard("top", "low", store=store), "big") == {"top": "best", "low": "worse"}
 
 
 def test_a_protocol_that_does_not_touch_a_set_sets_no_model_apart(ask, store):

@@ -169,6 +169,7 @@ def test_a_faulty_model_does_not_sink_the_others(cli, card, endpoint):
     assert table["a"]["overall"]
     assert table["locked"]["overall"] is None
     assert "Incorrect API key" in done.stderr
+    assert "key in the config file" in done.stderr
     assert "keyless: the environment variable UNSET is not set" in done.stderr
     assert cli("show").returncode == 1
     assert "keyless has no run, and is left out" in cli("report").stderr
@@ -178,7 +179,9 @@ def test_a_faulty_model_does_not_sink_the_others(cli, card, endpoint):
 
 def test_resume_finishes_all_runs_under_their_one_cap(cli, card, paid):
     path = card("a", "b", benchmarks=WRITTEN_ONLY)
-    assert cli("run", "--config", path, "--max-cost", 8).returncode == 1
+    stopped = cli("run", "--config", path, "--max-cost", 8)
+    assert stopped.returncode == 1
+    assert "Incomplete: a, b: " in stopped.stderr
     assert paid.dollars == 8
     assert cli("resume", "latest").returncode == 1
     assert paid.dollars == 8
@@ -269,6 +272,10 @@ def test_a_models_table_overrides_a_benchmarks(card):
         ("shots = 2", 'protocol = "repared"', "benchmarks.worded.protocol"),
         ('quiz]\ndata = "quiz.jsonl"', "rubbin]", "benchmarks.rubbin is no built-in dataset (did you mean rubin?)"),
         ("[benchmarks.quiz]", "[benchmark.quiz]", "benchmark is not a setting (did you mean benchmarks?)"),
+        ('"acc_raw"', '"accuracy"', "(did you mean acc?)"),
+        ("[[models]]", "[[model]]", "each model needs a table [[models]], with an s"),
+        ('[[models]]\nmodel = "a"\n[[models]]\nmodel = "b"', 'models = ["a", "b"]', 'and model = "NAME" in it'),
+        ("[benchmarks.quiz]", "[benchmarks.overall]", "benchmarks.overall has the name of another column"),
         ('model = "b"', 'modle = "b"', "model 2: modle is not a setting (did you mean model?)"),
         ("max_tokens", 'model_id = "x"\nmax_tokens', "would give all the models the same answers"),
     ],
