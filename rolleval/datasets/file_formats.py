@@ -19,6 +19,7 @@ import ijson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rolleval.datasets.arrow_sizes import batch_sizes
 from rolleval.datasets.benchmark import BrokenRowError, RawRow
 from rolleval.datasets.fields import (
     HALF_A_PAIR,
@@ -61,9 +62,10 @@ _TOLERATED = re.compile(rf"({_STRING})|(NaN|-?Infinity)|,(?=\s*\])|[\xa0\ufeff\x
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]|(ud[89a-f])|.)", re.I)
 _PIECE_CHARS = 1 << 16
 _DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES = 100
+MAX_TITLE_LINES = 100
 _BATCH_ROWS = 64
 _ARROW_FILE = b"ARROW1"
+_ARROW_FILE_HEAD = 8
 _MOST_ROW_BYTES = 4 * MAX_ROW_CHARS
 # Real text never packs to a hundredth, and a column with few values is stored once for all its rows.
 _MOST_UNPACKED_BYTES = 64 << 20
@@ -399,7 +401,7 @@ class TableRows:
                 if len(missing) < len(fewest_missing):
                     fewest_missing = missing
                     closest = self.location
-            if self._line >= _MAX_TITLE_LINES:
+            if self._line >= MAX_TITLE_LINES:
                 break
             self._start_row()
         self.location = closest
@@ -453,6 +455,7 @@ class ArrowRows(_ColumnarRows):
     def _batches(self) -> Iterator[pa.RecordBatch]:
         with pa.OSFile(str(self._path)) as file:
             is_stream = file.read(len(_ARROW_FILE)) != _ARROW_FILE
+            self._check_sizes(0 if is_stream else _ARROW_FILE_HEAD)
             file.seek(0)
             reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
             for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
@@ -460,6 +463,16 @@ class ArrowRows(_ColumnarRows):
                 batch.validate(full=True)
                 for start in range(0, len(batch), _BATCH_ROWS):
                     yield batch.slice(start, _BATCH_ROWS)
+
+    def _check_sizes(self, start: int) -> None:
+        """Refuse an enormous batch by its header, since merely unpacking it could fill the memory."""
+        for size in batch_sizes(self._path, start):
+            is_inflated = size.unpacked > _MOST_UNPACKED_BYTES and size.unpacked > _MOST_INFLATION * size.packed
+            if is_inflated or size.most_items > _MOST_LIST_ITEMS:
+                raise BrokenRowError(
+                    f"a batch of the file would unpack to {size.unpacked:,} bytes and {size.most_items:,} values, "
+                    "which is too much to read at once"
+                )
 
 
 class ParquetRows(_ColumnarRows):

@@ -42,6 +42,7 @@ _NOT_ROWS = {"dataset_meta", "dataset_info", "dataset_infos", "dataset_dict", "s
 _NOT_ROWS_EITHER = re.compile(r"(readme|licen[cs]e|requirements)\.txt|(cache-\w+|indices)\.arrow", re.I)
 _LAST_RESORTS = (".arrow", ".txt")
 """In a folder, these count only if no other file holds rows, since they are mostly copies and notes."""
+_TASK_FILE = "task.json"
 _NUMBERED = re.compile(r"(.*?)_?(\d+)(?:_of_(\d+)\w*)?")
 
 _Found = tuple[dict[str, list[str]], list[str]]
@@ -88,6 +89,7 @@ def snapshot_of_shots(location: str, settle_seconds: float) -> Snapshot | None:
     parent, _, name = location.rpartition("/")
     grandparent, _, parent_name = parent.rpartition("/")
     is_file = format_of(PurePosixPath(name)) is not None
+    may_be_shared = not is_file
     with _explained(location):
         if is_file and is_a_split(parent_name):
             root = grandparent
@@ -106,14 +108,24 @@ def snapshot_of_shots(location: str, settle_seconds: float) -> Snapshot | None:
             filesystem_of(root).info(root)
             paths = _paths_in(root)
             scored = paths
+            # RACE has `test/high/`. A folder with splits of its own is a whole set, wherever it lies.
+            if is_a_split(parent_name) and not any(map(_is_of_a_split, paths)):
+                root = grandparent
+                scored = [f"{parent_name}/{name}/{path}" for path in paths]
+                paths = _paths_in_splits(root)
+                may_be_shared = False
     # A set may come in two formats, side by side.
     formats = {PurePosixPath(path).suffix for path in scored}
     alike = [path for path in paths if PurePosixPath(path).suffix in formats or holds_labels(path)]
-    files, has_subjects = files_of_shots(root, scored, alike if is_file else paths, may_be_shared=not is_file)
+    files, has_subjects = files_of_shots(root, scored, alike if is_file else paths, may_be_shared=may_be_shared)
     if not files:
         return None
     offered = _offer_of(root, {SHOTS_SPLIT: files}, lambda _: files + _prompts_beside(files[0], paths), settle_seconds)
     return replace(offered[SHOTS_SPLIT](), has_subject_files=has_subjects)
+
+
+def _is_of_a_split(path: str) -> bool:
+    return any(map(names_a_split, PurePosixPath(path).with_suffix("").parts))
 
 
 def files_of_shots(
@@ -183,9 +195,20 @@ def with_labels(files: list[str], paths: Sequence[str]) -> list[str]:
 
 def _data_paths(paths: Iterable[str]) -> list[str]:
     readable = [path for path in paths if may_hold_rows(PurePosixPath(path)) and format_of(PurePosixPath(path))]
-    of_rows = sorted(path for path in readable if not holds_labels(path))
+    of_rows = _without_notes_on_tasks(sorted(path for path in readable if not holds_labels(path)))
     usual = [path for path in of_rows if not path.lower().endswith(_LAST_RESORTS)]
     return usual or [path for path in of_rows if path.lower().endswith(_LAST_RESORTS[0])] or of_rows
+
+
+def _without_notes_on_tasks(paths: list[str]) -> list[str]:
+    """Leave out what BIG-bench keeps beside a task's rows: its `results`, and the `task.json` above subtasks."""
+    tasks = [path.parent for path in map(PurePosixPath, paths) if path.name == _TASK_FILE]
+    if not tasks:
+        return paths
+    above = {parent for task in tasks for parent in task.parents}
+    results = {task / "results" for task in tasks}
+    notes = {str(parent / _TASK_FILE) for parent in above}
+    return [path for path in paths if path not in notes and PurePosixPath(path).parent not in results]
 
 
 def _prompts_beside(file: str, paths: Iterable[str]) -> list[str]:
@@ -276,7 +299,23 @@ def _folder(benchmark: Benchmark, split: str, root: str) -> _Found:
     texts = [path for path in unused if path.lower().endswith(".txt") and not holds_labels(path)]
     if texts and isinstance(benchmark, OwnSet) and not any(path.lower().endswith(".txt") for path in used):
         log.warning("Left out %s in %s. If it holds rows, rename it to .jsonl or .csv.", excerpt(texts[0]), root)
+    if isinstance(benchmark, OwnSet):
+        _warn_of_unused_labels(root, paths)
     return found, paths
+
+
+def _warn_of_unused_labels(root: str, paths: Sequence[str]) -> None:
+    """A subject such as `food_labels.csv` is named like a file of labels, and must not be left out in silence."""
+    of_labels = [path for path in paths if holds_labels(path) and may_hold_rows(PurePosixPath(path))]
+    used = with_labels(_data_paths(paths), paths) if of_labels else []
+    unused = sorted(set(of_labels).difference(used))
+    if unused:
+        log.warning(
+            "Left out %s in %s, as it is named like the labels of a file that is not there. The labels of valid.jsonl "
+            "go in valid_labels.txt, and a file of questions must not have `labels` at either end of its name.",
+            excerpt(unused[0]),
+            root,
+        )
 
 
 def _paths_in(root: str) -> list[str]:

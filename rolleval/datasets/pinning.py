@@ -55,6 +55,8 @@ FILE_ROWS = 1000
 _FILE_BYTES = 8 << 20
 _BYTES_FOR_A_HELPER = 4 << 20
 _MOST_BROKEN_AT_THE_START = 1000
+# MMLU's subjects share some rows, but a file that has hardly any of its own is a copy or an extract.
+_REPEATED_IN_A_COPY = 0.9
 # Raise this when the same file would be read differently, so that it is read again instead of its old rows being used.
 _READER_VERSION = 2
 OWN_READER_VERSION = 2
@@ -308,6 +310,10 @@ class SubsetReader:
         self._hashes_by_id: dict[int, str] = {}
         self._oddities: Counter[str] = Counter()
         self._first_locations: dict[str, str] = {}
+        self._unreadable_files: list[str] = []
+        self._copies: list[str] = []
+        self._earlier_hashes: set[str] = set()
+        self._has_keys = False
 
     @property
     def columns(self) -> dict[str, str]:
@@ -326,8 +332,14 @@ class SubsetReader:
                 f"its scores would shrink by {self.broken_rows / self._position:.1%}. "
                 f"The first is in {self._first_broken_place}."
             )
+        copies = [
+            f"In {self._subset}, the rows of {name} are in another file too, so they count more than once and the "
+            "interval is too narrow. If the files are versions of one set, name just one file or folder."
+            for name in self._copies[:1]
+        ]
         return (
             skipped
+            + copies
             + self._reading.warnings
             + [
                 f"In {counted(count, 'row')} of {self._subset}, {oddity} (first at {self._first_locations[oddity]})."
@@ -337,19 +349,43 @@ class SubsetReader:
 
     def __iter__(self) -> Iterator[StoredRow]:
         """Yield the sound rows. A broken one is refused at the end, when it is known whether skipping it would help."""
+        is_own = isinstance(self._benchmark, OwnSet)
         for file in self._files:
-            yield from self._rows_of(file)
+            yield from self._rows_beside_others(file) if is_own and len(self._files) > 1 else self._rows_of(file)
         if self.broken_rows == self._position:
             raise InputError(self._first_fault or f"{self._files[0].label} has no rows")
         if self.broken_rows and not self._skips_broken_rows:
+            of_a_file = "".join(
+                f"No row of {name} can be read. If it is no part of the set, name the file or the folder that is. "
+                for name in self._unreadable_files[:1]
+            )
             raise InputError(
-                f"{self._first_fault}. To go on without the broken rows ({self._broken_share}), add "
+                f"{self._first_fault}. {of_a_file}To go on without the broken rows ({self._broken_share}), add "
                 f"{option_with('skip_broken_rows', True)}"
+            )
+        if is_own and not self._has_keys:
+            log.warning(
+                "No row of %s has a key, so none can be scored yet. Many sets publish keys only for the split "
+                "validation or dev: to score that, name its file or folder.",
+                self._files[0].label,
             )
 
     @property
     def _broken_share(self) -> str:
         return f"{self.broken_rows:,} of {self._position:,}"
+
+    def _rows_beside_others(self, file: LocalFile) -> Iterator[StoredRow]:
+        """Yield the rows of one of a folder's files, and note if it seems to be no subject of the same set."""
+        broken_before = self.broken_rows
+        hashes = set()
+        for row in self._rows_of(file):
+            hashes.add(row.row_hash)
+            yield row
+        if not hashes and self.broken_rows > broken_before:
+            self._unreadable_files.append(file.label)
+        if len(hashes) > 1 and len(hashes & self._earlier_hashes) >= _REPEATED_IN_A_COPY * len(hashes):
+            self._copies.append(file.label)
+        self._earlier_hashes |= hashes
 
     def _rows_of(self, file: LocalFile) -> Iterator[StoredRow]:
         def note_broken(error: BrokenRowError) -> None:
@@ -381,6 +417,7 @@ class SubsetReader:
     def _checked(self, row: Row, location: str) -> StoredRow:
         record = to_stored_row(row)
         self._check(record)
+        self._has_keys |= bool(row.target)
         self._check_origin(self._benchmark.is_home_built_row(row))
         for oddity in self._benchmark.row_warnings(row):
             self._oddities[oddity] += 1

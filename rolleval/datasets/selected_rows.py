@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from rolleval.datasets.benchmark import Benchmark, Row
+from rolleval.datasets.own.benchmark import SUBJECT, OwnSet
 from rolleval.datasets.pinning import pinned_rows
 from rolleval.datasets.shots import can_be_spared
 from rolleval.errors import InputError
@@ -22,11 +23,22 @@ def selected_subset(
         return SelectedSubset(**subset.model_dump(), selected=_limited(subset.rows, limit))
 
     by_subject: dict[str, list[int]] = defaultdict(list)
+    by_column: dict[str, list[int]] = defaultdict(list)
     sparable = set()
     for position, row in enumerate(pinned_rows(store, benchmark.name, subset)):
         by_subject[_subject(subset, row)].append(position)
+        by_column[row.meta.get(SUBJECT, "")].append(position)
         if shots and can_be_spared(benchmark, row, questions):
             sparable.add(position)
+
+    # One file may hold many subjects. If one of them is too small to spare its own shots, all share the last rows.
+    has_subject_column = isinstance(benchmark, OwnSet) and not subset.subject_group and len(by_column) > 1
+    if has_subject_column and all(len(sparable.intersection(own[1:])) >= shots for own in by_column.values()):
+        spared = {position for own in by_column.values() for position in _last_rows(own, sparable, shots, subset.name)}
+        left = [position for position in range(subset.rows) if position not in spared][: _limited(subset.rows, limit)]
+        return SelectedSubset(
+            **subset.model_dump(), selected=len(left), spans=_spans(left), shot_rows=tuple(sorted(spared))
+        )
 
     scored: list[int] = []
     shot_rows: list[int] = []

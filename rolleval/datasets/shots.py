@@ -10,7 +10,7 @@ from rolleval.config import DataConfig
 from rolleval.datasets import folders
 from rolleval.datasets.benchmark import SHOTS_SPLIT, Benchmark, Row
 from rolleval.datasets.folders import usual_settle_seconds
-from rolleval.datasets.own.benchmark import SUBJECT
+from rolleval.datasets.own.layouts import SUBJECT_GROUPS
 from rolleval.datasets.pinning import pin
 from rolleval.datasets.seeded import shuffled
 from rolleval.errors import InputError
@@ -52,11 +52,11 @@ class SubjectShots:
     """Gives each row of a user's set the first rows of its own subject in the split for shots.
 
     `group` is the field of `meta` that names the subject, if both splits come in subjects. Otherwise a column
-    `subject` is only a preference, and other rows make up for what it lacks.
+    such as `subject` is only a preference, and other rows make up for what it lacks.
     """
 
     def __init__(self, pool: Iterable[Row], group: str | None, count: int) -> None:
-        self._group = group or SUBJECT
+        self._groups = (group,) if group else SUBJECT_GROUPS
         self._count = count
         self._by_subject: dict[str, list[Row]] = defaultdict(list)
         self._first: list[Row] = []
@@ -73,7 +73,7 @@ class SubjectShots:
         self._is_shared = group is None
 
     def subject_of(self, row: Row) -> str:
-        return row.meta.get(self._group, "")
+        return next((row.meta[group] for group in self._groups if group in row.meta), "")
 
     def first_of_subject(self, row: Row) -> list[Row]:
         """Return the first rows of a row's subject, even if the row itself is among them."""

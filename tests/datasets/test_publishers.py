@@ -9,7 +9,10 @@ import pyarrow as pa
 import pytest
 
 from rolleval import InputError
+from rolleval.config import DataConfig
 from rolleval.datasets.own.options import options_inside
+from rolleval.datasets.sources import resolve
+from rolleval.store.files import open_store
 from tests.support import parquet, pinned_rows, write_jsonl
 
 SETS = Path(__file__).with_name("sets")
@@ -44,10 +47,10 @@ def lines(*rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def arrow(rows, new=pa.ipc.new_stream):
+def arrow(rows, new=pa.ipc.new_stream, compression=None):
     table = pa.Table.from_pylist(rows)
     sink = pa.BufferOutputStream()
-    with new(sink, table.schema) as writer:
+    with new(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
         writer.write_table(table)
     return sink.getvalue().to_pybytes()
 
@@ -84,6 +87,8 @@ PUBLISHED = {
         "choices": CHOICES,
         "answerKey": "B",
     },
+    "SWAG": {"startphrase": "It purrs. A", "sent1": "It purrs.", "ending0": "dog", "ending1": "cat", "label": 1},
+    "Belebele": {"question": "Q?", "mc_answer1": "cat", "mc_answer2": "dog", "correct_answer_num": "1"},
     "PIQA": PIQA | {"label": 1},
     "COPA": COPA | {"label": 1},
     "COPA as first published": {
@@ -220,6 +225,7 @@ def test_statements_in_a_question_are_not_taken_for_options_that_are_in_columns(
         ("valid_labels.txt", "label\n1\n0"),
         ("labels.txt", "1\n0\n"),
         ("valid.labels.csv", "id,label\nb,0\na,1\n"),
+        ("valid.labels.csv", "Keys of May\n\nid;label\nb;0\na;1\n"),
         ("valid_labels.jsonl", lines({"label": 1}, {"label": 0})),
     ],
 )
@@ -300,3 +306,82 @@ def test_no_flag_is_advised_where_none_would_help(read):
     with pytest.raises(InputError, match="only multiple-choice sets") as refusal:
         read([{"input": "2 + 2?", "target": "4"}])
     assert "--" not in str(refusal.value)
+
+
+@pytest.fixture
+def warnings_of(store):
+    def warnings_of(source):
+        (pinned,) = resolve(open_store(str(store), create=True), DataConfig(datasets=["mine"], data={"mine": source}))
+        return " ".join(pinned.subsets[0].warnings)
+
+    return warnings_of
+
+
+@pytest.mark.parametrize(
+    ("of_rows", "of_labels"), [("qID", "qID"), ("id", "question_id"), ("example_id", "id"), ("idx", "idx")]
+)
+def test_labels_go_by_an_id_of_any_name(read, of_rows, of_labels):
+    save({"valid.jsonl": lines(PIQA | {of_rows: 7}, PIQA | {of_rows: 8})})
+    save({"valid_labels.csv": f"{of_labels},label\n8,0\n7,1\n"})
+    assert keyed(read("valid.jsonl")) == ["cat", "dog"]
+
+
+def test_a_labels_row_number_is_not_taken_for_a_questions_id(read):
+    save({"valid.jsonl": lines(PIQA | {"id": 1}, PIQA | {"id": 0}), "valid_labels.csv": "idx,label\n0,1\n1,0\n"})
+    assert keyed(read("valid.jsonl")) == ["cat", "dog"]
+
+
+def test_an_option_with_a_null_score_is_not_left_out_in_silence(warnings_of):
+    save({"a.jsonl": lines({"input": "Q?", "target_scores": {"cat": 1, "dog": 0, "owl": None}})})
+    assert "In 1 of the rows of mine, options whose score is null are left out" in warnings_of("a.jsonl")
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_a_packed_arrow_file_is_measured_before_it_is_unpacked(read, new):
+    save({"sound.arrow": arrow([ROW | {"note": None}], new, "lz4")})
+    assert keyed(read("sound.arrow")) == ["cat"]
+    save({"huge.arrow": arrow([ROW | {"question": "x" * 70_000_000}], new, "zstd")})
+    with pytest.raises(InputError, match="would unpack to 70,000,"):
+        read("huge.arrow")
+
+
+def test_a_folder_of_big_bench_has_its_subtasks_as_subjects(read):
+    task = json.dumps({"examples": [{"input": "Q?", "target_scores": {"dog": 0, "cat": 1}}]})
+    save({"set/task.json": '{"name": "pets"}', "set/results/scores_m.json": '{"scores": []}'})
+    save({"set/easy/task.json": task, "set/hard/task.json": task})
+    assert [row.meta["subject"] for row in read("set")] == ["easy", "hard"]
+
+
+@pytest.mark.parametrize("name", ["web_dev.jsonl", "food_labels.jsonl"])
+def test_a_subject_that_is_named_like_a_split_or_like_labels_is_not_left_out_in_silence(read, caplog, name):
+    save({"set/law.jsonl": lines(ROW), f"set/{name}": lines(ROW)})
+    assert len(read("set")) == 1
+    assert f"Left out {name}" in caplog.text
+
+
+def test_versions_of_one_set_in_a_folder_get_a_warning(warnings_of):
+    rows = [ROW | {"question": f"{number}?"} for number in range(6)]
+    save({"versions/extended.jsonl": lines(*rows), "versions/main.jsonl": lines(*rows[:3])})
+    assert "main.jsonl are in another file too" in warnings_of("versions")
+    save({"subjects/art.jsonl": lines(*rows[:4]), "subjects/law.jsonl": lines(*rows[2:])})
+    assert not warnings_of("subjects")
+
+
+def test_a_file_of_another_layout_in_a_folder_is_named(read):
+    save({"set/main.jsonl": lines(ROW), "set/experts.jsonl": lines({"name": "Ann"})})
+    with pytest.raises(InputError, match=r"No row of \S+experts.jsonl can be read. If it is no part of the set, name"):
+        read("set")
+
+
+def test_a_split_without_keys_is_pointed_out_before_anything_is_asked(read, caplog):
+    save({"set/test.jsonl": lines(PIQA | {"label": -1}), "set/validation.jsonl": lines(PIQA | {"label": 1})})
+    assert keyed(read("set/validation.jsonl")) == ["cat"]
+    assert "has a key" not in caplog.text
+    assert keyed(read("set")) == [""]
+    assert "test.jsonl has a key" in caplog.text
+
+
+def test_a_text_file_with_a_line_for_each_option_is_refused_as_such(read):
+    save({"Test.txt": "\nb\nAnn has a pet, which purrs.\nWhich is it?\nA.dog\nB.cat\n"})
+    with pytest.raises(InputError, match="neither JSON lines nor a table"):
+        read("Test.txt")

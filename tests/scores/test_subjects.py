@@ -127,3 +127,44 @@ def test_shots_come_from_the_hub_too(shots_by_question, store):
         environment = {"HF_ENDPOINT": hub.address}
         finish(start("fetch", "mine", "--data", "mine=hf://owner/set/law", "--store", store, env=environment))
     assert shots_by_question(None, shots=1) == {"law test 0?": {"law dev 0?"}, "law test 1?": {"law dev 0?"}}
+
+
+@pytest.mark.parametrize("column", ["category", "subject_name"])
+def test_other_names_for_the_subject_pick_the_shots_too(shots_by_question, tmp_path, column):
+    shots = rows_of("art", 6, **{column: "art"}) + rows_of("law", 2, **{column: "law"})
+    write_jsonl(tmp_path / "set/validation.jsonl", shots)
+    write_jsonl(tmp_path / "set/test.jsonl", rows_of("test", 1, **{column: "law"}))
+    assert shots_by_question("set", shots=2) == {"test 0?": {"law 0?", "law 1?"}}
+
+
+def test_in_one_file_each_subject_gives_up_its_own_last_rows(shots_by_question, tmp_path):
+    rows = rows_of("art", 3, subject="art") + rows_of("law", 4, subject="law")
+    asked = shots_by_question(write_jsonl(tmp_path / "quiz.jsonl", rows), shots=2)
+    assert asked == {"art 0?": {"art 1?", "art 2?"}, "law 0?": {"law 2?", "law 3?"}, "law 1?": {"law 2?", "law 3?"}}
+    assert set(shots_by_question("quiz.jsonl", shots=1, limit=3)) == {"art 0?", "art 1?", "law 0?"}
+
+
+def test_in_one_file_all_share_the_last_rows_if_a_subject_is_too_small(shots_by_question, tmp_path):
+    rows = rows_of("art", 1, subject="art") + rows_of("law", 2, subject="law")
+    asked = shots_by_question(write_jsonl(tmp_path / "quiz.jsonl", rows), shots=1)
+    assert asked == {"art 0?": {"law 1?"}, "law 0?": {"law 1?"}}
+
+
+@pytest.mark.parametrize(
+    ("scored", "source", "shots"),
+    [("dev.jsonl", "dev.jsonl", "train_xl.jsonl"), ("test/high/1.jsonl", "test/high", "dev/high/2.jsonl")],
+)
+def test_shots_are_found_where_winogrande_and_race_keep_them(shots_by_question, tmp_path, scored, source, shots):
+    write_jsonl(tmp_path / "set" / scored, rows_of("scored", 1))
+    write_jsonl(tmp_path / "set" / shots, rows_of("shot", 1))
+    write_jsonl(tmp_path / "set/other_train.jsonl", rows_of("other", 1))
+    assert shots_by_question(f"set/{source}", shots=1) == {"scored 0?": {"shot 0?"}}
+
+
+def test_a_subject_keeps_its_whole_name_and_its_shots(evaluate, shots_by_question, tmp_path):
+    names = ["data_science", "science", "test_theory", "web_dev"]
+    for name in names:
+        for split in ("test", "dev"):
+            write_jsonl(tmp_path / f"set/{split}/{name}_{split}.jsonl", rows_of(f"{name} {split}", 1))
+    assert shots_by_question("set", shots=1) == {f"{name} test 0?": {f"{name} dev 0?"} for name in names}
+    assert sorted(subjects_in(evaluate(datasets="mine", data={"mine": "set"}))) == names

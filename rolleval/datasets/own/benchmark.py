@@ -17,7 +17,7 @@ from rolleval.datasets.benchmark import BrokenRowError, RawRow, Row
 from rolleval.datasets.fields import fold, scalar_text
 from rolleval.datasets.mera import instruction_text
 from rolleval.datasets.multiple_choice import OneFile, PlainChoice
-from rolleval.text import filled, placeholders
+from rolleval.text import excerpt, filled, placeholders
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ _SPLITS = {"test": 0, "val": 2, "valid": 2, "validation": 2, "dev": 3, "train": 
 _NO_SPLIT = 1
 _FOR_SHOTS = ("shots", "dev", "train", "validation")
 """The first of these splits that is not scored gives the shots."""
-_NO_SUBJECT = {*_SPLITS, "data", "auxiliary", "default"}
+_FILLERS = ("data", "auxiliary", "default")
+_NO_SUBJECT = {*_SPLITS, *_FILLERS, "task", "questions"}
+"""A name that has only these words says nothing about its rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +133,15 @@ def files_by_subject(root: str, paths: Sequence[str]) -> dict[str, list[str]]:
     subjects = _scored_files(paths)
     if best > _NO_SPLIT:
         log.warning("%s has no test split, so %s and its like are taken.", root, min(subjects.values())[0])
+    folders = {PurePosixPath(files[0]).parent for files in subjects.values()}
+    beside = (path for path in map(PurePosixPath, paths) if path.parent in folders and _rank(path) != best)
+    strays = [str(path) for path in beside if subject_of(path) not in ("", *subjects)]
+    if strays and "" not in subjects:
+        log.warning(
+            "Left out %s in %s, as the name is not of the split that is scored. To score a file, rename it.",
+            excerpt(", ".join(strays), 200),
+            root,
+        )
     return subjects
 
 
@@ -149,6 +160,13 @@ def shot_files(scored_among: Sequence[str], paths: Sequence[str], *, may_be_shar
     for subjects in splits:
         if may_be_shared and "" in subjects:
             return {"": subjects[""]}
+    # WinoGrande has `dev.jsonl` beside several sizes of one split, such as `train_xl.jsonl`.
+    folders = {PurePosixPath(path).parent for path in scored.get("", ())}
+    for subjects in splits:
+        for files in subjects.values():
+            first = PurePosixPath(files[0])
+            if first.parent in folders and is_a_split(fold(first.stem).partition("_")[0]):
+                return {"": files}
     return {}
 
 
@@ -162,11 +180,25 @@ def is_a_split(name: str) -> bool:
 
 def subject_of(path: PurePosixPath) -> str:
     """Return the last name in a path that is more than a split or a piece's number: `law` in `test/law_test.csv`."""
-    stem = re.sub(r"(^|_)\d+(_of_\d+\w*)?$", "", fold(path.stem))
-    names = (
-        "_".join(w for w in name.split("_") if w not in _NO_SUBJECT) for name in (stem, *map(fold, path.parts[-2::-1]))
-    )
-    return next(filter(None, names), "")
+    names = (_without_piece(path), *map(fold, path.parts[-2::-1]))
+    return next(filter(None, map(_subject_in, names)), "")
+
+
+def _without_piece(path: PurePosixPath) -> str:
+    return re.sub(r"(^|_)\d+(_of_\d+\w*)?$", "", fold(path.stem))
+
+
+def _subject_in(name: str) -> str:
+    """Take only the last split out of a name, since `web_dev_test` and `data_science_test` name whole subjects."""
+    words = name.split("_")
+    if _NO_SUBJECT.issuperset(words):
+        return ""
+    splits = [place for place, word in enumerate(words) if word in _SPLITS]
+    if splits:
+        del words[splits[-1]]
+    while words[-1] in _FILLERS:
+        words.pop()
+    return "_".join(words)
 
 
 def _scored_files(paths: Sequence[str]) -> dict[str, list[str]]:
@@ -187,5 +219,9 @@ def _best_rank(paths: Sequence[str]) -> int:
 
 
 def _rank(path: PurePosixPath) -> int:
-    words = [*fold(path.stem).split("_"), *(fold(part).removeprefix("auxiliary_") for part in path.parts[:-1])]
+    words = _without_piece(path).split("_")
+    # `web_dev_test` is of the split test, but `train_without_test` is not.
+    if words[-1] in _SPLITS and words[0] not in _SPLITS:
+        words = words[-1:]
+    words += [fold(part).removeprefix("auxiliary_") for part in path.parts[:-1]]
     return max((_SPLITS[word] for word in words if word in _SPLITS), default=_NO_SPLIT)

@@ -34,6 +34,9 @@ USUAL: Roles = {
     "ignore": ("explanation", "rationale", "cot_content", "exp", "canary_string", "metamap_phrases", "other"),
 }
 
+SUBJECT_GROUPS = ("subject", "subject_name", "category")
+"""The first of these groups that a row has says which shots suit it."""
+
 OTHER_IDS = ("question_id", "qid", "idx")
 """These are the rows' ids in a file without a column `id`."""
 
@@ -107,6 +110,12 @@ LAYOUTS = (
         ("ctx",),
         {"ignore": ("ctx_a", "ctx_b", "ind", "source_id", "split")},
     ),
+    PublisherLayout(
+        "SWAG",
+        ("startphrase", "ending0", "label"),
+        {"question": ("startphrase",), "answer_index": ("label",), "ignore": ("sent1", "sent2")},
+    ),
+    PublisherLayout("Belebele", ("mc_answer1", "correct_answer_num"), {"answer_number": ("correct_answer_num",)}),
     PublisherLayout(
         "GPQA",
         ("question", "correct_answer", "incorrect_answer_1"),

@@ -52,6 +52,8 @@ class RowOptions(NamedTuple):
     """What is left of the question, where the options were inside it."""
     is_fixed: bool = False
     """The row lists no options, and its key is one of the labels, such as `yes`."""
+    has_null_scores: bool = False
+    """Options whose score is null have been left out."""
 
     def without_trailing_blanks(self) -> "RowOptions":
         count = max((number for number, text in enumerate(self.texts, 1) if text.strip()), default=0)
@@ -119,6 +121,7 @@ def scored_options(row: RawRow, column: str) -> RowOptions:
     """Read options that come with scores. Those with the highest are right, and a blank wrong one is left out."""
     value = _parsed_if_text(row.get(column))
     scores: object
+    has_null_scores = False
     if isinstance(value, list) and has_scores(value) and all(isinstance(item, dict) for item in value):
         texts = [_field(item, OPTION_FIELDS["text"]) for item in value]
         scores = [_field(item, OPTION_FIELDS["score"]) or 0 for item in value]
@@ -129,6 +132,7 @@ def scored_options(row: RawRow, column: str) -> RowOptions:
         lists = next((pair for pair in SCORE_LISTS.items() if isinstance(value.get(pair[0]), list)), None)
         # In Parquet, each row has a field for every option of the whole file.
         stated = {text: score for text, score in value.items() if score is not None}
+        has_null_scores = not lists and len(stated) < len(value)
         texts = value[lists[0]] if lists else list(stated)
         scores = value.get(lists[1]) if lists else list(stated.values())
     else:
@@ -140,7 +144,7 @@ def scored_options(row: RawRow, column: str) -> RowOptions:
     kept = [(text, number) for text, number in pairs if text.strip() or number > 0]
     best = max(numbers, default=0)
     right = tuple(place for place, (_, number) in enumerate(kept) if number == best and number > 0)
-    return RowOptions([text for text, _ in kept], [], right)
+    return RowOptions([text for text, _ in kept], [], right, has_null_scores=has_null_scores)
 
 
 def _score(value: Any) -> float:

@@ -114,8 +114,14 @@ class OwnFile:
         # The header may stand below some lines of title. If no line names a question, it is the first.
         self.has_header = True
         self._required = ("|".join(stated.get("question") or USUAL["question"]),)
-        if not self._first_row():
-            self._required = ()
+        if self._first_row():
+            return
+        self._required = ()
+        if len(cells) == 1 and self.label.lower().endswith(".txt"):
+            raise InputError(
+                f"{self.label} is neither JSON lines nor a table, since its first line is a single cell. "
+                "Write each question on one line, with its options and its key, as JSON or CSV"
+            )
 
     def _first_row(self) -> RawRow | None:
         # Any fault of the file is met again, and reported, when all of it is read.
@@ -206,6 +212,7 @@ class OwnReading:
         self._readable: set[str] = set()
         """The columns that name an option in at least one row."""
         self._rows_with_the_right_one_first = 0
+        self._rows_with_null_scores = 0
         self._withholding: set[str] = set()
         """The columns in which -1 is no option's text, and so stands for a withheld key."""
         self._keyed_with_minus_one: set[str] = set()
@@ -277,6 +284,12 @@ class OwnReading:
                 f"In {count:,} of the rows of {self._name}, the column {name} names another option than the key does. "
                 f"If it is the true key, add {_column_role('answer', name)}."
             )
+        if self._rows_with_null_scores:
+            warnings.append(
+                f"In {self._rows_with_null_scores:,} of the rows of {self._name}, options whose score is null are left "
+                "out. That is right where Parquet or Arrow has filled in the options of other rows. Otherwise give "
+                "each a score."
+            )
         for name in self._right_and_wrong.doubtful_columns:
             warnings.append(
                 f"In {self._name}, each cell of {name} is one wrong option, though some have a semicolon, a bar or a "
@@ -301,6 +314,7 @@ class OwnReading:
         self._ids.add(self._stated_id(row))
         options = self._options(row)
         self._rows += 1
+        self._rows_with_null_scores += options.has_null_scores
         self._has_numbers_as_labels |= any(label.isdecimal() for label in options.labels)
         if options.right and options.right[0] == 0:
             self._rows_with_the_right_one_first += 1
