@@ -52,17 +52,27 @@ def compare_models(
     for side, of_side in zip(sides, found, strict=True):
         if not of_side:
             raise NotComparableError(baselines[0].id, side[0].id, "they have no benchmark in common")
-    scored = {name: figures.scored for run in baselines for name, figures in run.result.benchmarks.items()}
-    joined = [_joined(of_side, scored if number else {}) for number, of_side in enumerate(found)]
-    warnings = [*map(_further_part, parts[1:], baselines[1:]), *(text for part in parts for text in part.warnings)]
-    changes = {"runs": joined, "subsets": list(subsets), "warnings": list(dict.fromkeys(warnings))}
+    scored = [_scored_rows(side, metric) for side in sides]
+    joined = [_joined(of_side, scored[number], scored[0] if number else {}) for number, of_side in enumerate(found)]
+    changes = {
+        "runs": joined,
+        "subsets": list(subsets),
+        "further_runs": list(map(_further_part, parts[1:], baselines[1:])),
+        "warnings": list(dict.fromkeys(text for part in parts for text in part.warnings)),
+    }
     return parts[0].model_copy(update=changes)
 
 
-def _joined(parts: Sequence[ComparedRun], baseline_rows: dict[str, int]) -> ComparedRun:
+def _scored_rows(side: Sequence[Run], metric: str) -> dict[str, int]:
+    benchmarks = {name: figures for run in side for name, figures in run.result.benchmarks.items()}
+    return {name: figures.scored for name, figures in benchmarks.items() if figures.metrics.get(metric)}
+
+
+def _joined(parts: Sequence[ComparedRun], own_rows: dict[str, int], baseline_rows: dict[str, int]) -> ComparedRun:
     """Describe a model's runs as one. A benchmark of the baseline that none of them has is wholly unshared."""
     changes: dict[str, object] = {}
-    for field in ("rows", "differences", "memorised_releases", "robustness"):
+    changes["rows"] = own_rows | {name: rows for part in parts for name, rows in part.rows.items()}
+    for field in ("differences", "memorised_releases", "robustness"):
         changes[field] = {name: value for part in parts for name, value in getattr(part, field).items()}
     compared = {name for part in parts for name in part.differences}
     unshared = {name: rows for name, rows in baseline_rows.items() if rows and name not in compared}

@@ -44,6 +44,8 @@ class Flip(Record):
 
 
 class BenchmarkDifference(OverallDifference):
+    run_id: str
+    """The run that has this benchmark. A card may have made several of one model."""
     groups: dict[str, dict[str, Difference]]
     flipped: list[Flip]
     """The first few rows that were lost, then the first few that were gained."""
@@ -57,7 +59,7 @@ class ComparedRun(Record):
     name: str | None = None
     protocol: ProtocolName
     rows: dict[str, int]
-    """The run's own scored rows among those that are compared, by benchmark."""
+    """The run's own scored rows in the subsets that are compared, by benchmark, even one that the baseline lacks."""
     retry: Retry | None = None
     shares_answers: bool = False
     """On every benchmark, the run rests on the baseline's own stored answers, in whole or in part."""
@@ -87,6 +89,8 @@ class Comparison(Record):
     """The globs of the subsets that were compared, if not all were."""
     has_public_scores: bool = False
     runs: list[ComparedRun]
+    further_runs: list[str] = []
+    """Where a card has made several runs of the baseline, a sentence on each but the first."""
     gate: Gate | None = None
     warnings: list[str]
 
@@ -148,7 +152,7 @@ def compare(
             rows=rows_of_runs[number],
             retry=run.result.retry,
             shares_answers=number in sharing_answers,
-            differences=_by_benchmark(number, differences, flips, changes),
+            differences=_by_benchmark(number, run.id, differences, flips, changes),
             unshared={
                 name: rows - shared[number, name]
                 for name, rows in base_rows.items()
@@ -211,6 +215,12 @@ def with_gate(comparison: Comparison, delta: float, min_shared: float) -> Compar
 def _too_few_rows(comparison: Comparison, min_shared: float) -> Iterator[str]:
     baseline, *candidates = comparison.runs
     for run in candidates:
+        for name, rows in run.rows.items():
+            if min_shared and name not in run.differences:
+                yield (
+                    f"The baseline has none of the {counted(rows, 'row')} of {name} that {run.name or run.model} has. "
+                    "Make the baseline anew with them, or give --min-shared 0."
+                )
         for name, overall in run.differences.items():
             # The larger run counts, since a baseline of a few rows checks as little as a candidate of a few.
             most = max(baseline.rows[name], run.rows[name])
@@ -218,7 +228,7 @@ def _too_few_rows(comparison: Comparison, min_shared: float) -> Iterator[str]:
             if (overall.rows / most if is_share else overall.rows) < min_shared:
                 needed = f"{min_shared:.0%} of them" if is_share else f"{min_shared:,.0f}"
                 yield (
-                    f"Run {run.run_id} and the baseline share only {overall.rows:,} of {counted(most, 'row')} of "
+                    f"Run {overall.run_id} and the baseline share only {overall.rows:,} of {counted(most, 'row')} of "
                     f"{name}, and the gate needs {needed}. Run both on the same rows, or lower --min-shared."
                 )
 
@@ -242,7 +252,7 @@ def _losses_beyond(comparison: Comparison, delta: float) -> Iterator[str]:
                     changes[f"release {newest.release} of {name}"] = newest
             for rows, change in changes.items():
                 if -sign * change.value > limit:
-                    yield f"Run {run.run_id} is worse on {rows} by {abs(change.value):.4f}, more than {delta:g}."
+                    yield f"Run {overall.run_id} is worse on {rows} by {abs(change.value):.4f}, more than {delta:g}."
 
 
 def _check_gate(comparison: Comparison) -> None:
@@ -283,6 +293,7 @@ def _flips(run_id: str, benchmark: str, pairs: Pairs) -> Iterator[Flip]:
 
 def _by_benchmark(
     run: int,
+    run_id: str,
     differences: dict[Scope, Difference],
     flips: dict[tuple[int, str, bool], list[Flip]],
     changes: dict[tuple[int, str], ProtocolChange],
@@ -294,6 +305,7 @@ def _by_benchmark(
     return {
         scope.benchmark: BenchmarkDifference(
             **dict(overall),
+            run_id=run_id,
             groups=dict(sorted(groups[scope.benchmark].items())),
             flipped=flips[run, scope.benchmark, False] + flips[run, scope.benchmark, True],
             protocol_change=changes.get((run, scope.benchmark)),

@@ -4,9 +4,9 @@ import os
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, takewhile
 from statistics import fmean
 from typing import TypeVar
 
@@ -20,7 +20,7 @@ from rolleval.errors import DamagedFileError, InputError, MissingFileError
 from rolleval.results import STATUSES, PartResult, Problem, Record, RunResult, Verification
 from rolleval.store import batches, datasets, parquet
 from rolleval.store.answer_files import check_types, key_array
-from rolleval.store.answers import Answer, ContextRecord, EpochRecord, current_epoch
+from rolleval.store.answers import Answer, ContextRecord, EpochRecord
 from rolleval.store.attempts import LossRecord
 from rolleval.store.checks import CheckRecord, Fingerprint, KeyCheck, OutageNote
 from rolleval.store.files import IMPORTED, Store, is_remote
@@ -61,7 +61,7 @@ def verify_store(store: Store, *, repair: bool) -> Verification:
         raise InputError(f"there is no store at {store.uri}. Is --store right?")
     own_paths, paths_by_import = _divided(paths)
     check = _checked(store, own_paths, repair)
-    problems = [*check.problems, *_epochs_from_elsewhere(store, check), *_listings_from_elsewhere(store, check)]
+    problems = [*check.problems, *_epochs_from_elsewhere(check), *_listings_from_elsewhere(store, check)]
     for run_id, of_import in paths_by_import.items():
         if f"runs/{run_id}/manifest.json" in of_import:
             problems += _checked(store.as_seen_by(run_id), of_import, repair).problems
@@ -106,63 +106,60 @@ def _checked(store: Store, paths: Sequence[str], repair: bool) -> "_Check":
     return check
 
 
-def _displaced_by_a_copy(store: Store, current: Iterable[str | None], earlier: Iterable[str | None]) -> str | None:
-    """Return the other store from which something has come that takes the place of what was in use here.
-
-    It takes the locations at which the `current` thing, and the `earlier` ones, were made or used. A store that has
-    merely been moved is not taken for a copy, since whatever was done here is the latest in it.
-    """
-    origins = sorted(filter(None, current))
-    is_earlier_from_here = any(_is_location_of(store, location) for location in earlier if location)
-    if origins and is_earlier_from_here and not any(_is_location_of(store, origin) for origin in origins):
-        return origins[0]
-    return None
-
-
 def _is_location_of(store: Store, location: str) -> bool:
     if is_remote(location) or is_remote(store.uri):
         return location == store.uri
     return os.path.realpath(location) == os.path.realpath(store.uri)
 
 
-def _epochs_from_elsewhere(store: Store, check: "_Check") -> Iterator[Problem]:
-    by_model: dict[str, list[Manifest]] = defaultdict(list)
-    for manifest in check.manifests:
-        by_model[manifest.model.folder].append(manifest)
-    for folder, manifests in by_model.items():
-        newest = current_epoch(store, folder)
-        current = [manifest.config.get("store") for manifest in manifests if manifest.epoch == newest]
-        earlier = [manifest.config.get("store") for manifest in manifests if manifest.epoch < newest]
-        origin = _displaced_by_a_copy(store, current, earlier)
-        if origin:
+def _epochs_from_elsewhere(check: "_Check") -> Iterator[Problem]:
+    """Name each epoch that was opened in ignorance of runs whose answers it sets aside.
+
+    Its location alone would not do, since a store may have been moved, or be mounted at two paths.
+    """
+    for path, record in check.epochs.items():
+        if not record.store:
+            continue
+        known = set(record.known_runs)
+        unknown = [
+            manifest
+            for manifest in check.manifests
+            if manifest.model.folder == path.split("/")[1]
+            and manifest.run_id not in known
+            and manifest.config.get("store") != record.store
+            and not manifest.retry
+        ]
+        # If both stores have opened this epoch, the copy has set nothing aside.
+        is_also_ours = any(manifest.epoch == record.epoch and manifest.config.get("fresh") for manifest in unknown)
+        if not is_also_ours and any(manifest.epoch < record.epoch for manifest in unknown):
             problem = (
-                f"a --fresh run in {origin} wrote it, and it sets aside this store's own answers of "
-                f"{manifests[0].model.name}. {_IF_COPIED}"
+                f"a --fresh run in {record.store} wrote it, and it sets aside this store's own answers of "
+                f"{unknown[0].model.name}. {_IF_COPIED}"
             )
-            yield Problem(path=f"answers/{folder}/epoch-{newest}.json", problem=problem, set_aside=False)
+            yield Problem(path=path, problem=problem, set_aside=False)
 
 
-def _revisions(subsets: Iterable[PinnedSubset]) -> set[str]:
-    return {subset.revision for subset in subsets}
+def _revisions(listing: datasets.Listing) -> set[str]:
+    return {subset.revision for subset in listing.pinned.values()}
 
 
 def _listings_from_elsewhere(store: Store, check: "_Check") -> Iterator[Problem]:
-    """Go back through each dataset's listings, as long as they have come from another store."""
-    for (name, split), listings in check.listings.items():
-        # Each use is a location with the revisions that were listed or evaluated there. Older listings name none.
-        uses = [(listing.store, _revisions(listing.pinned.values())) for _, listing in listings]
-        for manifest in check.manifests:
-            alike = (one for one in manifest.benchmarks if (one.name, one.split) == (name, split))
-            uses += [(manifest.config.get("store"), _revisions(benchmark.subsets)) for benchmark in alike]
-        for path, listing in reversed(listings[1:]):
-            listed = _revisions(listing.pinned.values())
-            used_at = [location for location, revisions in uses if revisions <= listed]
-            earlier = [location for location, revisions in uses if not revisions <= listed]
-            origin = _displaced_by_a_copy(store, [listing.store] if listing.store else used_at, earlier)
-            if not origin:
-                break
+    """Name a dataset's newest listings, if they were written elsewhere in ignorance of the one that they displace."""
+    for (name, _), listings in check.listings.items():
+        newest = listings[-1][1]
+        if not newest.store or _is_location_of(store, newest.store):
+            continue
+        foreign = list(takewhile(lambda pair: pair[1].store == newest.store, reversed(listings)))  # noqa: B023
+        if len(foreign) == len(listings):
+            continue
+        displaced_path, displaced = listings[-len(foreign) - 1]
+        if foreign[-1][1].follows == displaced_path or _revisions(displaced) <= _revisions(newest):
+            continue
+        for path, listing in foreign:
             rows = counted(sum(subset.rows for subset in listing.pinned.values()), "row")
-            problem = f"it gives new runs of {name} the {rows} of {origin}, in place of this store's own. {_IF_COPIED}"
+            problem = (
+                f"it gives new runs of {name} the {rows} of {newest.store}, in place of this store's own. {_IF_COPIED}"
+            )
             yield Problem(path=path, problem=problem, set_aside=False)
 
 
@@ -170,6 +167,7 @@ class _Check:
     def __init__(self, store: Store, paths: Sequence[str], repair: bool) -> None:
         self.problems: list[Problem] = []
         self.manifests: list[Manifest] = []
+        self.epochs: dict[str, EpochRecord] = {}
         self.listings: dict[tuple[str, str], list[tuple[str, datasets.Listing]]] = defaultdict(list)
         """The listings of each benchmark and split with their paths, oldest first."""
         self.replies = self.replied_keys = 0
@@ -206,6 +204,8 @@ class _Check:
                 if missing:
                     # The pin counts as damaged: once it is set aside, the next run reads the source again.
                     self._note(path, missing, is_damaged=True)
+            elif isinstance(record, EpochRecord):
+                self.epochs[path] = record
             elif isinstance(record, datasets.Listing):
                 _, benchmark, _, name = path.split("/", 3)
                 self.listings[benchmark, name.rsplit("-", 3)[0]].append((path, record))

@@ -252,8 +252,10 @@ def export(
     if (developer or organization) and format != "eee":
         raise InputError("--developer and --organization need --format eee")
     opened = store_at(store)
-    if scoring or format == "bundle":
+    if scoring:
         chosen = [open_run(opened, run, scoring=scoring)]
+    elif format == "bundle":
+        chosen = open_runs(opened, run)
     else:
         chosen = runs_of_one_model(opened, run)
     if format == "eee":
@@ -264,7 +266,7 @@ def export(
     if format == "bundle":
         from rolleval.exchange.bundles import export_bundle
 
-        export_bundle(chosen[0], os.fspath(output))
+        export_bundle(chosen, os.fspath(output))
         return
     with sink(os.fspath(output), "--output") as file:
         if format == "mera":

@@ -167,9 +167,15 @@ def import_answers(config: RunConfig, *files: Location) -> LoadedResult:
     return _under_a_runner(partial(start_import, config, [os.fspath(file) for file in files]))
 
 
-def import_bundle(file: Location, *, store: Location | None = None) -> LoadedResult:
-    """Add the run in a file from `export(format="bundle")` to a store, whose own runs use nothing of it."""
-    return _under_a_runner(partial(start_bundle_import, file, store))
+def import_bundle(file: Location, *, store: Location | None = None) -> LoadedResult | CardResult:
+    """Add the run in a file from `export(format="bundle")` to a store, whose own runs use nothing of it.
+
+    A bundle of a card's several runs gives the table of models.
+    """
+    runner = Runner()
+    result = start_bundle_import(file, store, runner)
+    runner.raise_caught_signal()
+    return result if isinstance(result, CardResult) else LoadedResult(**dict(result))
 
 
 def run_task(task_cfg: TaskConfig | Mapping[str, Any]) -> LoadedResult:
@@ -229,10 +235,18 @@ def start_import(
     return result.model_copy(update=changes)
 
 
-def start_bundle_import(file: Location, store: Location | None, runner: Runner) -> results.RunResult:
+def start_bundle_import(file: Location, store: Location | None, runner: Runner) -> results.RunResult | CardResult:
     from rolleval.exchange import bundles
 
-    return bundles.import_bundle(os.fspath(file), store_at(store).uri, runner)
+    opened = store_at(store)
+    imported = bundles.import_bundle(os.fspath(file), opened.uri, runner)
+    if len(imported) == 1:
+        return imported[0]
+    rows: dict[str, list[Run]] = {}
+    for result in imported:
+        run = open_run(opened, result.run_id)
+        rows.setdefault(run.manifest.row or result.name or result.model, []).append(run)
+    return card_result(rows)
 
 
 def start(config: RunConfig, runner: Runner, listed_as: tuple[str, str] | None = None) -> results.RunResult:

@@ -8,12 +8,12 @@ from cyclopts import Parameter
 
 from rolleval.cli import output
 from rolleval.cli.flags import REQUIRED, ConfigFlag, Given, JsonFlag, flag_group, run_config, with_flags
-from rolleval.cli.run_commands import DryRunFlag, run_and_print, run_or_preview
+from rolleval.cli.run_commands import DryRunFlag, command_runner, present_card, run_and_print, run_or_preview
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
 from rolleval.exchange.evalscope import as_run_options, with_protocol_note
 from rolleval.report.terminal import say
-from rolleval.results import ImportSummary
+from rolleval.results import CardResult, ImportSummary
 from rolleval.text import byte_size, counted
 
 _EVALSCOPE = "EvalScope's flags"
@@ -90,7 +90,11 @@ def import_(
         raise InputError("say which files to import, before the flags")
     has_flags_of_a_run = bool(config or given.keys() - {"store"})
     if len(files) == 1 and not has_flags_of_a_run:
-        return run_and_print(partial(start_bundle_import, files[0], given.get("store")), json)
+        with command_runner() as runner:
+            imported = start_bundle_import(files[0], given.get("store"), runner)
+        if isinstance(imported, CardResult):
+            return present_card(imported, as_json=json, advice="The store had these runs before the import.")
+        return output.present(imported, as_json=json)
     if any(map(is_bundle, files)):
         raise InputError("a bundle holds its run's settings, so import it alone, with no flag but --store and --json")
     settings, as_json = _without_dry_run(config, given, "import")

@@ -1,7 +1,7 @@
-"""A bundle: one run in a zip file, with its rows and answers. docs/store.md describes it.
+"""A bundle: a run, or a card's runs, in a zip file with the rows and answers. docs/store.md describes it.
 
-A bundle is untrusted. So it has no paths, no Parquet, no samples and no report: only three files of JSON, which are
-read line by line. The importing store writes its own files from them.
+A bundle is untrusted. So it has no paths, no Parquet, no samples and no report: only three files of JSON for
+each run, which are read line by line. The importing store writes its own files from them.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import re
 import stat
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from io import BufferedReader
@@ -39,7 +39,7 @@ from rolleval.store import parquet
 from rolleval.store.answer_files import AnswerFiles, StoredAnswers, answers_in, write_answers
 from rolleval.store.answers import Answer, Partition, RetriedPrompt
 from rolleval.store.datasets import rows_path
-from rolleval.store.manifest import Manifest, ModelRecord, PinnedSubset, SelectedBenchmark
+from rolleval.store.manifest import Card, Manifest, ModelRecord, PinnedSubset, SelectedBenchmark
 from rolleval.store.run_tables import sample_tables, save_retried
 from rolleval.text import byte_size, excerpt
 
@@ -54,6 +54,7 @@ ALWAYS_ALLOWED_BYTES = 200_000_000
 MOST_LINE_BYTES = 32_000_000
 MOST_SAMPLES = 10_000_000
 MOST_SUBSETS = 2000
+MOST_RUNS = 200
 
 _MOST_ROWS_OF_A_FILE = 1000
 _MOST_BYTES_OF_A_FILE = 2 * MOST_LINE_BYTES
@@ -63,6 +64,7 @@ _MOST_TEMPLATE_CHARACTERS = 200_000
 RUN_FILE = "run.json"
 _ROWS_FILE = "rows.jsonl"
 _ANSWERS_FILE = "answers.jsonl"
+_FILES_OF_A_RUN = (RUN_FILE, _ROWS_FILE, _ANSWERS_FILE)
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{1,16}", re.ASCII)
 _KEY = re.compile(r"[0-9a-f]{32}")
@@ -92,6 +94,12 @@ class Header(_Versioned):
     retried: dict[str, RetriedPrompt] = {}
 
 
+class BundledRun(NamedTuple):
+    folder: str
+    """What the names of the run's files begin with."""
+    header: Header
+
+
 class _AnswerLine(NamedTuple):
     role: _Role
     family: str
@@ -107,9 +115,22 @@ def _weighting_in(table: object) -> object:
     return {key: table[key] for key in ("metric", "weight") if key in table} if isinstance(table, dict) else table
 
 
-def portable(manifest: Manifest) -> Manifest:
+def _folder_of(number: int) -> str:
+    """The first run's files lie at the top of the zip, the second's in `2/`, and so on."""
+    return f"{number + 1}/" if number else ""
+
+
+def _card_of(manifests: Sequence[Manifest]) -> Card | None:
+    """Tie a bundle's runs to one another, and to no run of the store that imports them."""
+    if len(manifests) == 1:
+        return None
+    return Card(models={one.run_id: _without_path(one.row or one.name or one.model.name) for one in manifests})
+
+
+def _portable(manifest: Manifest, card: Card | None) -> Manifest:
     """Keep what fixes a run's prompts and scores, and drop every way to reach its models or its files."""
     options = {name: manifest.config[name] for name in _DESCRIBING_OPTIONS if name in manifest.config}
+    options["model"] = _without_path(manifest.model.name)
     options |= manifest.prompting.model_dump()
     options |= {"datasets": [benchmark.name for benchmark in manifest.benchmarks], "store": "."}
     tables = manifest.config.get("benchmarks")
@@ -118,8 +139,9 @@ def portable(manifest: Manifest) -> Manifest:
     config = validated(RunConfig, options).model_dump(mode="json") | {"protocol": manifest.protocol.name}
     judge = manifest.marking.judge
     if judge:
-        of_judge = {"model": judge.model.name, "api_url": None, "max_tokens": judge.settings.max_tokens}
-        judge = judge.model_copy(update={"model": _unreachable(judge.model, "judge"), "config": of_judge})
+        record = _unreachable(judge.model, "judge")
+        of_judge = {"model": record.name, "api_url": None, "max_tokens": judge.settings.max_tokens}
+        judge = judge.model_copy(update={"model": record, "config": of_judge})
     changes = {
         "model": _unreachable(manifest.model, "model"),
         "marking": manifest.marking.model_copy(update={"judge": judge}),
@@ -127,16 +149,23 @@ def portable(manifest: Manifest) -> Manifest:
         "config": config,
         "sends_no_key": True,
         "pick_command": None,
-        "card": None,
+        "card": card,
         "bundled_scoring": None,
     }
     return manifest.model_copy(update=changes)
 
 
+def _without_path(location: str, kept_parts: int = 1) -> str:
+    path = PurePosixPath(location)
+    return "/".join(path.parts[1:][-kept_parts:]) if location.startswith(("/", "~/")) else location
+
+
 def _without_folders(benchmark: SelectedBenchmark) -> SelectedBenchmark:
     def shortened(subset: PinnedSubset) -> PinnedSubset:
-        origin = PurePosixPath(subset.origin)
-        return subset.model_copy(update={"origin": origin.name}) if origin.is_absolute() else subset
+        origin = _without_path(subset.origin)
+        folder = subset.origin.removesuffix(origin)
+        warnings = tuple(warning.replace(folder, "") if len(folder) > 1 else warning for warning in subset.warnings)
+        return subset.model_copy(update={"origin": origin, "warnings": warnings})
 
     shots = benchmark.shots and shortened(benchmark.shots)
     return benchmark.model_copy(update={"subsets": list(map(shortened, benchmark.subsets)), "shots": shots})
@@ -144,7 +173,10 @@ def _without_folders(benchmark: SelectedBenchmark) -> SelectedBenchmark:
 
 def _unreachable(model: ModelRecord, role: _Role) -> ModelRecord:
     """The identity stays, since the cache keys are made from it. Nothing is ever asked by an identity."""
-    return model.model_copy(update={"folder": role, "weights": None})
+    # A series keeps the folder above its checkpoints, which tells one training run from another.
+    series = model.series and _without_path(model.series, 2)
+    changes = {"name": _without_path(model.name), "series": series, "folder": role, "weights": None}
+    return model.model_copy(update=changes)
 
 
 def scores_of(result: RunResult) -> dict[str, dict[str, float]]:
@@ -154,41 +186,56 @@ def scores_of(result: RunResult) -> dict[str, dict[str, float]]:
     }
 
 
-def write_bundle(run: Run, file: BinaryIO) -> None:
+def write_bundle(runs: Sequence[Run], file: BinaryIO) -> None:
+    runs = list(map(_fit_to_travel, runs))
+    card = _card_of([run.manifest for run in runs])
+    headers = [_header_of(run, card) for run in runs]
+    try:
+        _check_manifests([header.manifest for header in headers])
+    except BadBundleError as error:
+        raise InputError(f"no store would import this bundle: {error}") from None
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
+        for number, (run, header) in enumerate(zip(runs, headers, strict=True)):
+            members: dict[str, Iterable[Any]] = {
+                RUN_FILE: [header.model_dump(mode="json")],
+                _ROWS_FILE: (row._asdict() for row in _rows_of(run)),
+                _ANSWERS_FILE: (line._asdict() | {"answer": line.answer._asdict()} for line in _answers_of(run)),
+            }
+            for name, records in members.items():
+                with archive.open(_folder_of(number) + name, "w", force_zip64=True) as member:
+                    lines = (orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE) for record in records)
+                    for chunk in parquet.in_chunks(lines, len):
+                        member.write(b"".join(chunk))
+
+
+def _fit_to_travel(run: Run) -> Run:
     result = run.result
     if not (result.complete and result.scoring_id):
-        raise InputError(f"run {run.id} is incomplete, and a bundle holds a complete run. {how_to_finish(result)}")
+        raise InputError(f"run {run.id} is incomplete, and a bundle holds only complete runs. {how_to_finish(result)}")
     # Earlier releases may have stored a key in a model's URL, or in a field of its requests.
     moved = migrated_run(run)
     if moved is not run and moved.result.scoring_id != result.scoring_id:
         raise InputError(f"the answers of run {run.id} have just moved within the store. Run the command again")
-    run = moved
-    refuse_stated_secrets(run.config)
+    refuse_stated_secrets(moved.config)
+    return moved
+
+
+def _header_of(run: Run, card: Card | None) -> Header:
+    result = run.result
+    assert result.scoring_id
     sizes = first_stage(run)
     changes = {
         "marking": run.scoring_config,
         "benchmarks": [b.model_copy(update={"sampled": sizes.get(b.name, b.sampled)}) for b in run.manifest.benchmarks],
         "config": run.manifest.config | {"accept_failed": result.accepts_failed},
     }
-    manifest = portable(run.manifest.model_copy(update=changes))
-    header = Header(
+    return Header(
         bundle=VERSION,
-        manifest=manifest,
+        manifest=_portable(run.manifest.model_copy(update=changes), card),
         scoring_id=result.scoring_id,
         scores=scores_of(result),
         retried=dict(run.retried),
     )
-    members: dict[str, Iterable[Any]] = {
-        RUN_FILE: [header.model_dump(mode="json")],
-        _ROWS_FILE: (row._asdict() for row in _rows_of(run)),
-        _ANSWERS_FILE: (line._asdict() | {"answer": line.answer._asdict()} for line in _answers_of(run)),
-    }
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
-        for name, records in members.items():
-            with archive.open(name, "w", force_zip64=True) as member:
-                lines = (orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE) for record in records)
-                for chunk in parquet.in_chunks(lines, len):
-                    member.write(b"".join(chunk))
 
 
 def _pinned_subsets(manifest: Manifest) -> Iterator[tuple[str, PinnedSubset]]:
@@ -249,11 +296,13 @@ def _answers_by_id(run: Run, partition: Partition, answer_ids: set[str]) -> Iter
     raise InputError(f"the store has lost {len(lacking):,} of the answers of run {run.id}. To see why: {check}")
 
 
-def read_header(archive: zipfile.ZipFile, packed_bytes: int) -> Header:
-    """Check all that can be checked before anything is unpacked, and return the header with a portable manifest."""
+def read_headers(archive: zipfile.ZipFile, packed_bytes: int) -> list[BundledRun]:
+    """Check all that can be checked before anything is unpacked, and return the headers with portable manifests."""
     members = archive.infolist()
-    if sorted(member.filename for member in members) != sorted((RUN_FILE, _ROWS_FILE, _ANSWERS_FILE)):
-        raise BadBundleError(f"it must hold just the files {RUN_FILE}, {_ROWS_FILE} and {_ANSWERS_FILE}")
+    folders = [_folder_of(number) for number in range(max(1, len(members) // len(_FILES_OF_A_RUN)))]
+    expected = [folder + name for folder in folders for name in _FILES_OF_A_RUN]
+    if sorted(member.filename for member in members) != sorted(expected):
+        raise BadBundleError(f"it must hold just the files {RUN_FILE}, {_ROWS_FILE} and {_ANSWERS_FILE} of each run")
     for member in members:
         is_plain = stat.S_IFMT(member.external_attr >> 16) in (0, stat.S_IFREG)
         # Python bounds what it unpacks at a time only for these two methods.
@@ -263,15 +312,36 @@ def read_header(archive: zipfile.ZipFile, packed_bytes: int) -> Header:
     most = min(MOST_UNPACKED_BYTES, max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * packed_bytes))
     if unpacked > most:
         raise BadBundleError(f"it unpacks to {byte_size(unpacked)}, and the limit for its size is {byte_size(most)}")
-    if archive.getinfo(RUN_FILE).file_size > MOST_LINE_BYTES:
+    if sum(archive.getinfo(folder + RUN_FILE).file_size for folder in folders) > MOST_LINE_BYTES:
         raise BadBundleError(f"{RUN_FILE} is over the limit of {byte_size(MOST_LINE_BYTES)}")
-    with archive.open(RUN_FILE) as file:
+    headers = [_read_header(archive, folder + RUN_FILE) for folder in folders]
+    manifests = [header.manifest for header in headers]
+    _check_manifests(manifests)
+    card = _card_of(manifests)
+    return [
+        BundledRun(folder, header.model_copy(update={"manifest": _portable(header.manifest, card)}))
+        for folder, header in zip(folders, headers, strict=True)
+    ]
+
+
+def _read_header(archive: zipfile.ZipFile, name: str) -> Header:
+    with archive.open(name) as file:
         content = file.read(MOST_LINE_BYTES)
-    if _parsed(TypeAdapter(_Versioned), content, RUN_FILE).bundle != VERSION:
+    if _parsed(TypeAdapter(_Versioned), content, name).bundle != VERSION:
         raise BadBundleError(f"it is not of version {VERSION}. If a newer rolleval has written it, upgrade")
-    header = _parsed(TypeAdapter(Header), content, RUN_FILE)
-    _check_manifest(header.manifest)
-    return header.model_copy(update={"manifest": portable(header.manifest)})
+    return _parsed(TypeAdapter(Header), content, name)
+
+
+def _check_manifests(manifests: Sequence[Manifest]) -> None:
+    if len(manifests) > MOST_RUNS:
+        raise BadBundleError(f"it is over the limit of {MOST_RUNS} runs")
+    if len({manifest.run_id for manifest in manifests}) < len(manifests):
+        raise BadBundleError("it has two runs with one id")
+    for manifest in manifests:
+        _check_manifest(manifest)
+    rows = sum(subset.rows for manifest in manifests for _, subset in _pinned_subsets(manifest))
+    if max(rows, sum(map(_most_samples, manifests))) > MOST_SAMPLES:
+        raise BadBundleError(f"it is over the limit of {MOST_SAMPLES:,} rows or samples")
 
 
 def _check_manifest(manifest: Manifest) -> None:
@@ -280,7 +350,7 @@ def _check_manifest(manifest: Manifest) -> None:
         raise BadBundleError(f"{excerpt(manifest.run_id, 60)!r} is not a run's id")
     pinned = list(_pinned_subsets(manifest))
     if not 0 < len(pinned) <= MOST_SUBSETS:
-        raise BadBundleError(f"it must have from 1 to {MOST_SUBSETS:,} subsets")
+        raise BadBundleError(f"a run must have from 1 to {MOST_SUBSETS:,} subsets")
     names = [name for benchmark in manifest.benchmarks for name in (benchmark.name, benchmark.family)]
     names += [name for _, subset in pinned for name in (subset.name, subset.revision)]
     for name in names:
@@ -291,8 +361,6 @@ def _check_manifest(manifest: Manifest) -> None:
     for benchmark in manifest.benchmarks:
         if not _selects_its_own_rows(benchmark):
             raise BadBundleError(f"it selects rows that {benchmark.name} does not have")
-    if max(_most_samples(manifest), sum(subset.rows for _, subset in pinned)) > MOST_SAMPLES:
-        raise BadBundleError(f"it is over the limit of {MOST_SAMPLES:,} rows or samples")
     templates = [text for rules in manifest.protocol.tasks.values() for text in (rules.template, rules.text_template)]
     templates += [instruction for benchmark in manifest.benchmarks for instruction in benchmark.instructions]
     templates.append(manifest.marking.judge.prompt if manifest.marking.judge else None)
@@ -315,9 +383,9 @@ def _selects_its_own_rows(benchmark: SelectedBenchmark) -> bool:
     return bool(benchmark.subsets) and 0 <= (benchmark.sampled or 0) <= benchmark.population
 
 
-def unpack(archive: zipfile.ZipFile, header: Header, run: Run) -> Iterator[None]:
+def unpack(archive: zipfile.ZipFile, bundled: BundledRun, run: Run) -> Iterator[None]:
     """Write a bundle's rows and answers into the run's own part of a store. It yields wherever it may be stopped."""
-    rows = _records(archive, _ROWS_FILE, TypeAdapter(Row))
+    rows = _records(archive, bundled.folder + _ROWS_FILE, TypeAdapter(Row))
     for benchmark, subset in _pinned_subsets(run.manifest):
         content = hashlib.sha256()
         for number, count in enumerate(subset.part_rows):
@@ -334,7 +402,7 @@ def unpack(archive: zipfile.ZipFile, header: Header, run: Run) -> Iterator[None]
         raise BadBundleError(f"{_ROWS_FILE} has more rows than {RUN_FILE} says")
 
     partitions = _partitions(run)
-    lines = _records(archive, _ANSWERS_FILE, TypeAdapter(_AnswerLine))
+    lines = _records(archive, bundled.folder + _ANSWERS_FILE, TypeAdapter(_AnswerLine))
     # A sample has one answer, and a verdict for each of the judge's tries.
     room = _most_samples(run.manifest) * (1 + TRIES)
     for place, of_partition in groupby(lines, key=itemgetter(0, 1, 2)):
@@ -351,7 +419,7 @@ def unpack(archive: zipfile.ZipFile, header: Header, run: Run) -> Iterator[None]
             write_answers(run.store, partition, chunk)
             yield
     if run.manifest.retry:
-        save_retried(run.store, run.id, header.retried)
+        save_retried(run.store, run.id, bundled.header.retried)
 
 
 def _size_in_memory(answer: Answer) -> int:

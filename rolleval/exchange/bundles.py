@@ -1,4 +1,4 @@
-"""Export a run as a bundle, and add a bundle's run to a store, apart from all that the store's own runs use."""
+"""Export runs as a bundle, and add a bundle's runs to a store, apart from all that the store's own runs use."""
 
 import logging
 import pickle
@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +17,9 @@ from rolleval.errors import InputError, RollevalError, StoreError
 from rolleval.exchange.bundle_format import (
     RUN_FILE,
     BadBundleError,
+    BundledRun,
     Header,
-    read_header,
+    read_headers,
     scores_of,
     unpack,
     write_bundle,
@@ -43,17 +44,17 @@ PATTERN_SECONDS = 20
 """A protocol's regular expressions get this long, and a second more for each megabyte that the bundle unpacks to."""
 
 
-def export_bundle(run: Run, target: str) -> None:
+def export_bundle(exported: Sequence[Run], target: str) -> None:
     """Write a bundle to a file, to standard output for "-", or to S3."""
     if "://" not in target:
         with sink(target, "--output") as file:
-            write_bundle(run, file)
+            write_bundle(exported, file)
         return
     folder, _, name = target.rpartition("/")
     store = Store(folder)
     with TemporaryDirectory(prefix="rolleval-") as scratch:
         path = Path(scratch, "bundle")
-        export_bundle(run, str(path))
+        export_bundle(exported, str(path))
         store.put_file(name, path)
 
 
@@ -63,8 +64,8 @@ def is_bundle(file: str) -> bool:
     return False
 
 
-def import_bundle(file: str, location: str, runner: Runner) -> RunResult:
-    """Add a bundle's run to the store at `location`. One that the store has already is left as it is."""
+def import_bundle(file: str, location: str, runner: Runner) -> list[RunResult]:
+    """Add a bundle's runs to the store at `location`. One that the store has already is left as it is."""
     with ExitStack() as stack:
         path = stack.enter_context(_local_copy(file))
         if not zipfile.is_zipfile(path):
@@ -74,18 +75,31 @@ def import_bundle(file: str, location: str, runner: Runner) -> RunResult:
             )
         stack.enter_context(_refusing_bad_content(file))
         archive = stack.enter_context(zipfile.ZipFile(path))
-        header = read_header(archive, path.stat().st_size)
-        manifest = header.manifest.model_copy(update={"bundled_scoring": header.scoring_id})
-        check_definitions(manifest)
+        bundled = read_headers(archive, path.stat().st_size)
+        manifests = [_manifest_of(one.header) for one in bundled]
+        for manifest in manifests:
+            check_definitions(manifest)
         store = open_store(location, create=True)
 
-        def add() -> RunResult:
-            with runner.exclusively(store, f"import-{manifest.run_id}", "the same bundle"):
+        def add() -> list[RunResult]:
+            with ExitStack() as leases:
+                for run_id in sorted(manifest.run_id for manifest in manifests):
+                    leases.enter_context(runner.exclusively(store, f"import-{run_id}", "the same bundle"))
                 _check_not_stopped(runner)
-                return _known_result(store, manifest) or _add(store, manifest, archive, header, runner)
+                known = {manifest.run_id: _known_result(store, manifest) for manifest in manifests}
+                new = [one for one in bundled if not known[one.header.manifest.run_id]]
+                _check_same_card(store, manifests, adds_runs=bool(new))
+                for run_id in filter(known.get, known):
+                    log.info("The store already has run %s, which was not changed.", run_id)
+                added = _add(store, new, archive, runner)
+                return [result or added[run_id] for run_id, result in known.items()]
 
         runner.begin_with("unpacking")
         return runner.supervise(add)
+
+
+def _manifest_of(header: Header) -> Manifest:
+    return header.manifest.model_copy(update={"bundled_scoring": header.scoring_id})
 
 
 @contextmanager
@@ -122,8 +136,18 @@ def _known_result(store: Store, manifest: Manifest) -> RunResult | None:
     is_same_scoring = manifest.bundled_scoring in (known.bundled_scoring, *store.list(f"runs/{known.run_id}/scores"))
     if not is_same_scoring:
         raise _taken(store, manifest, "another scoring of this run")
-    log.info("The store already has run %s, and was not changed.", known.run_id)
     return result
+
+
+def _check_same_card(store: Store, manifests: Sequence[Manifest], *, adds_runs: bool) -> None:
+    """Refuse to join a bundle's runs with one that came apart from it, since a name would then find only some."""
+    for manifest in manifests:
+        known = runs.read_manifest(store, manifest.run_id)
+        if not (known and manifest.card):
+            continue
+        is_apart = known.card != manifest.card if known.bundled_scoring else adds_runs
+        if is_apart:
+            raise _taken(store, manifest, "one of its runs apart from the others,")
 
 
 def _taken(store: Store, manifest: Manifest, what: str) -> InputError:
@@ -133,29 +157,41 @@ def _taken(store: Store, manifest: Manifest, what: str) -> InputError:
     )
 
 
-def _add(store: Store, manifest: Manifest, archive: zipfile.ZipFile, header: Header, runner: Runner) -> RunResult:
-    """Unpack and score a bundle. The manifest comes last, so that a kill leaves no run, and any other end no file."""
-    delete_runs(store, [manifest.run_id])
+def _add(store: Store, new: Sequence[BundledRun], archive: zipfile.ZipFile, runner: Runner) -> dict[str, RunResult]:
+    """Unpack and score runs. The manifests come last, so that a kill leaves no run, and any other end no file."""
+    manifests = [_manifest_of(one.header) for one in new]
+    run_ids = [manifest.run_id for manifest in manifests]
+    delete_runs(store, run_ids)
+    results = {}
     try:
-        run = open_run(store, manifest)
-        for _ in unpack(archive, header, run):
-            _check_not_stopped(runner)
-        if any(rules.answer_pattern for rules in manifest.protocol.tasks.values()):
-            _try_patterns(run, PATTERN_SECONDS + sum(member.file_size for member in archive.infolist()) // 10**6)
-        result = _score(run, runner)
-        runs.save_manifest(store, manifest)
+        for bundled, manifest in zip(new, manifests, strict=True):
+            run = open_run(store, manifest)
+            for _ in unpack(archive, bundled, run):
+                _check_not_stopped(runner)
+            if any(rules.answer_pattern for rules in manifest.protocol.tasks.values()):
+                _try_patterns(run, PATTERN_SECONDS + sum(member.file_size for member in archive.infolist()) // 10**6)
+            results[run.id] = _score(run, runner)
+        for manifest in manifests:
+            runs.save_manifest(store, manifest)
     except BaseException:
         with suppress(StoreError):
-            delete_runs(store, [manifest.run_id])
+            delete_runs(store, run_ids)
         raise
-    log.info("Imported run %s. The store's own runs use neither its rows nor its answers.", run.id)
+    if new:
+        imported = f"run {run_ids[0]}" if len(new) == 1 else f"{len(new)} runs"
+        log.info("Imported %s. The store's own runs use neither the bundle's rows nor its answers.", imported)
+    for bundled, result in zip(new, results.values(), strict=True):
+        _warn_of_other_scores(bundled.header, result)
+    return results
+
+
+def _warn_of_other_scores(header: Header, result: RunResult) -> None:
     here = scores_of(result)
     for name, scores in header.scores.items():
         for metric in scores.keys() & here.get(name, {}).keys():
             if scores[metric] != here[name][metric]:
                 words = "The bundle states %.4f as the %s of %s, but its answers give %.4f here."
                 log.warning(words, scores[metric], metric, name, here[name][metric])
-    return result
 
 
 def _score(run: Run, runner: Runner) -> RunResult:

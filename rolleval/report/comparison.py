@@ -30,6 +30,7 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     baseline, *candidates = comparison.runs
     asked = how_asked(comparison.protocol, comparison.method, [*baseline.rows, *baseline.robustness])
     yield Heading(f"Baseline: {baseline.name or baseline.model}, run {baseline.run_id}, {asked}.")
+    yield from map(Line, comparison.further_runs)
     if comparison.subsets:
         yield Line(f"Only the subsets {' '.join(comparison.subsets)} are compared.", "bold")
     unit = "bits per byte, of which less is better" if comparison.metric == BITS_PER_BYTE else "percentages"
@@ -37,7 +38,7 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     for run in candidates:
         for name, overall in run.differences.items():
             yield Gap()
-            yield Heading(f"{run.name or run.model}, run {run.run_id}: {comparison.metric} on {name}")
+            yield Heading(f"{run.name or run.model}, run {overall.run_id}: {comparison.metric} on {name}")
             yield from (Line(words, "bold") for words in _other_protocol(baseline, run, name))
             yield from _differences_blocks(overall, comparison.metric, _findings(baseline, run, name))
     for name in dict.fromkeys(name for run in comparison.runs for name in run.robustness):
@@ -70,8 +71,9 @@ def comment_blocks(comparison: Comparison, gate: Gate) -> Iterator[Block]:
     yield from warning_lines(comparison.warnings)
     unit = "bits per byte" if metric == BITS_PER_BYTE else "points"
     subsets = f" Subsets: {' '.join(comparison.subsets)}." if comparison.subsets else ""
+    further = f" and {len(comparison.further_runs)} more" if comparison.further_runs else ""
     yield Line(
-        f"The baseline is {baseline.name or baseline.model}, run {baseline.run_id}. A loss of more than "
+        f"The baseline is {baseline.name or baseline.model}, run {baseline.run_id}{further}. A loss of more than "
         f"{figure(gate.delta, metric)} {unit} fails. Brackets hold 95% intervals.{subsets}"
     )
 
@@ -96,8 +98,9 @@ def comparison_figures(comparison: Comparison) -> Table:
     fields = ["value", "low", "high", "rows", "baseline", "candidate", "gained", "lost", "p", "p_holm"]
     rows: list[list[Cell]] = []
     for run in comparison.runs:
-        about = [run.name or run.model, run.run_id]
+        label = run.name or run.model
         for name, overall in run.differences.items():
+            about = [label, overall.run_id]
             dimensions: dict[str, dict[str, Difference]] = {"all": {"all": overall}, **overall.groups}
             if overall.newest:
                 dimensions["newest release"] = {overall.newest.release: overall.newest}
@@ -106,6 +109,7 @@ def comparison_figures(comparison: Comparison) -> Table:
                     figures = [getattr(change, field) for field in fields]
                     rows.append([*about, name, dimension, value, f"{comparison.metric} difference", *figures])
         for name, scores in run.robustness.items():
+            about = [label, run.differences[name].run_id if name in run.differences else run.run_id]
             for release, acc in scores.releases.items():
                 rows.append([*about, name, "release", release, "acc", *interval_cells(acc)])
             for metric in ("rs_i", "rs_ii", "rs_ii_normalised"):

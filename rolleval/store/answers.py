@@ -178,6 +178,9 @@ def new_answer_id() -> str:
 class EpochRecord(Record):
     epoch: int
     identity: dict[str, Any]
+    store: str | None = None
+    known_runs: list[str] = []
+    """Where `--fresh` opened it, and the runs that were there. By these, `verify` sees a store copied over another."""
 
 
 def current_epoch(store: Store, model_folder: str) -> int:
@@ -199,11 +202,12 @@ def record_epoch(store: Store, model: ModelRecord, epoch: int) -> None:
     """Open an epoch by writing its file, which also says whose answers the folder holds.
 
     This is called only just before a run's first reply or batch is stored, so a `--fresh` run that gets neither leaves
-    the older answers in use. Two writers of one epoch write the same bytes.
+    the older answers in use.
     """
     path = f"answers/{model.folder}/epoch-{epoch}.json"
     if store.get(path) is None:
-        content = canonical_json(EpochRecord(epoch=epoch, identity=model.identity).model_dump())
+        origin = {"store": store.uri, "known_runs": list(store.list("runs"))} if epoch else {}
+        content = canonical_json({"epoch": epoch, "identity": model.identity, **origin})
         store.put(path, content.encode() + b"\n")
 
 

@@ -19,7 +19,8 @@ class Listing(Record):
     offered: list[str]
     pinned: dict[str, PinnedSubset]
     store: str | None = None
-    """Where it was written, by which `verify` sees that one store has been copied over another."""
+    follows: str | None = None
+    """Where it was written, and the newest listing there. By these, `verify` sees a store copied over another."""
 
 
 class Unused(Record):
@@ -62,12 +63,18 @@ def save_pin(store: Store, benchmark: str, source_digest: str, pin: PinnedSubset
     store.put_record(f"datasets/{benchmark}/pins/{source_digest}.json", pin)
 
 
-def read_listing(store: Store, benchmark: str, split: str) -> Listing | None:
+def _newest_listing(store: Store, benchmark: str, split: str) -> str | None:
     folder = f"datasets/{benchmark}/listings"
     names = [name for name in store.list(folder) if name.startswith(f"{split}-")]
-    return store.get_record(f"{folder}/{names[-1]}", Listing) if names else None
+    return f"{folder}/{names[-1]}" if names else None
+
+
+def read_listing(store: Store, benchmark: str, split: str) -> Listing | None:
+    path = _newest_listing(store, benchmark, split)
+    return store.get_record(path, Listing) if path else None
 
 
 def save_listing(store: Store, benchmark: str, split: str, listing: Listing) -> None:
     path = f"datasets/{benchmark}/listings/{split}-{unique_name()}.json"
-    store.put_record(path, listing.model_copy(update={"store": store.uri}))
+    origin = {"store": store.uri, "follows": _newest_listing(store, benchmark, split)}
+    store.put_record(path, listing.model_copy(update=origin))

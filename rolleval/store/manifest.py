@@ -126,6 +126,11 @@ class ModelRecord(Record):
     series: str | None = _added_later(None)
     """What a checkpoint shares with the others of its training run: a pattern for their folders."""
 
+    @property
+    def is_local(self) -> bool:
+        """A run that came in a bundle has no weights, so its identity must tell."""
+        return self.weights is not None or self.identity.get("kind") == "local"
+
 
 class PinnedSubset(Record):
     name: str

@@ -222,7 +222,7 @@ def with_totals(result: RunResult, manifest: Manifest) -> RunResult:
             "done": rows if result.complete else sum(b.rows * (b.samples - b.failed) // b.samples for b in figures),
             "dollars": _dollars_of(result),
             "limit": manifest.limit,
-            "is_local": manifest.model.weights is not None,
+            "is_local": manifest.model.is_local,
             "name": name_of_run(manifest),
         }
     )
@@ -269,7 +269,7 @@ def unscored_result(store: Store, manifest: Manifest) -> RunResult:
         tags=manifest.config.get("tag", []),
         rows=manifest.rows,
         limit=manifest.limit,
-        is_local=manifest.model.weights is not None,
+        is_local=manifest.model.is_local,
         protocol=manifest.protocol_name,
         step=manifest.model.step,
         series=manifest.model.series,

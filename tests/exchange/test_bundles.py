@@ -12,7 +12,9 @@ from aiohttp import web
 import rolleval
 from rolleval.analysis.verification import verify_store
 from rolleval.exchange import bundle_format, bundles
+from rolleval.store import runs
 from rolleval.store.files import open_store
+from rolleval.store.manifest import ModelRecord
 from testkit.endpoint import StandIn, completion
 from testkit.rows import write_rows
 from tests.support import FULL, files_in, pinned_rows, samples_of, write_jsonl
@@ -109,6 +111,93 @@ def test_a_benchmarks_metric_and_weight_travel_but_not_its_paths(endpoint, rows,
     table = json.loads(members()["run.json"])["manifest"]["config"]["benchmarks"][FULL]
     assert table["weight"] == 3
     assert table["data"] is None
+
+
+@pytest.fixture
+def card(endpoint, quiz):
+    """Evaluate a model on two sets. Their shots differ, so each has a run of its own."""
+    tables = {"quiz": {"data": quiz["data"]["quiz"]}, "shown": {"data": quiz["data"]["quiz"], "shots": 2}}
+    return lambda **options: rolleval.run(model="m", api_url=endpoint.url, benchmarks=tables, **options)
+
+
+def test_all_of_a_models_runs_travel_and_are_one_gates_baseline(card, endpoint, store, cli):
+    endpoint.behaviour = lambda call: completion("ANSWER: A")
+    sent = card(name="baseline", store=store)
+    rolleval.export("baseline", BUNDLE, store=store, format="bundle")
+    imported = cli("import", BUNDLE, "--store", TEAM, "--json")
+    assert imported.json()["table"][0]["overall"] == sent.model_dump(mode="json")["table"][0]["overall"]
+    before = files_in(TEAM)
+    assert len(rolleval.import_bundle(BUNDLE, store=TEAM).runs) == 2
+    assert files_in(TEAM) == before
+    endpoint.behaviour = lambda call: completion("ANSWER: A" if len(call.body["messages"]) == 1 else "Hm.")
+    shown = card(name="candidate", store=TEAM).runs[1]
+    gate = cli("compare", "baseline", "candidate", "--fail-if-worse", 0.03, "--format", "markdown", "--store", TEAM)
+    assert gate.returncode == 1
+    assert gate.stdout.startswith("## rolleval: failed")
+    assert f"Run {shown.run_id} is worse on shown" in gate.stdout
+    assert "| candidate | quiz |" in gate.stdout
+    assert "Warning" not in gate.stdout
+    assert not problems_in(TEAM)
+
+
+def test_a_baseline_that_lacks_a_benchmark_fails_the_gate(card, store):
+    sent = card(name="baseline", store=store)
+    rolleval.import_bundle(bundled(sent.runs[0]), store=TEAM)
+    card(name="candidate", store=TEAM)
+    gate = rolleval.compare("baseline", "candidate", store=TEAM, fail_if_worse=0.5).gate
+    assert "none of the 6 rows of shown" in gate.failures[0]
+    assert rolleval.compare("baseline", "candidate", store=TEAM, fail_if_worse=0.5, min_shared=0).gate.passed
+    rolleval.export("baseline", BUNDLE, store=store, format="bundle")
+    with pytest.raises(rolleval.InputError, match=f"apart from the others.*delete {sent.runs[0].run_id}"):
+        rolleval.import_bundle(BUNDLE, store=TEAM)
+
+
+def test_a_fault_in_a_later_run_leaves_none_of_the_bundle(card, store):
+    card(store=store)
+    rolleval.export("latest", BUNDLE, store=store, format="bundle")
+    sound = members()
+    change_lines("2/answers.jsonl", lambda lines: lines[1:])
+    with pytest.raises(rolleval.InputError, match="lacks answers"):
+        rolleval.import_bundle(BUNDLE, store=TEAM)
+    rewrite(sound | {"2/run.json": sound["run.json"]})
+    with pytest.raises(rolleval.InputError, match="two runs with one id"):
+        rolleval.import_bundle(BUNDLE, store=TEAM)
+    assert list(files_in(TEAM)) == [Path(TEAM, "format.json")]
+
+
+def test_a_bundles_card_cannot_claim_a_run_of_the_store(evaluate):
+    own = evaluate(store=TEAM, limit=1)
+    sent = evaluate(name="main", limit=1)
+    bundled(sent)
+    change_header("manifest.card", {"models": {sent.run_id: "main", own.run_id: "main"}})
+    rolleval.import_bundle(BUNDLE, store=TEAM)
+    assert len(rolleval.compare("main", store=TEAM).runs) == 1
+
+
+def test_no_bundle_is_written_that_an_import_would_refuse(evaluate, monkeypatch):
+    monkeypatch.setattr(bundle_format, "MOST_SAMPLES", 10)
+    with pytest.raises(rolleval.InputError, match="no store would import"):
+        bundled(evaluate())
+    assert not Path(BUNDLE).exists()
+
+
+def test_no_path_of_the_senders_machine_travels(evaluate, store, tmp_path):
+    path = tmp_path / "quiz.csv"
+    path.write_text("question,A,B,answer\n" + "".join(f"Q{number},x,y,A\n" for number in range(30)) + "Q,x\n")
+    sent = evaluate(datasets=["quiz"], data={"quiz": path}, skip_broken_rows=True)
+    assert str(path) in sent.warnings[0]
+    opened = open_store(str(store))
+    manifest = runs.read_manifest(opened, sent.run_id)
+    checkpoint = {"name": f"{tmp_path}/out/step-5", "step": 5, "series": f"{tmp_path}/out/step-*"}
+    runs.save_manifest(opened, manifest.model_copy(update={"model": manifest.model.model_copy(update=checkpoint)}))
+    imported = rolleval.import_bundle(bundled(sent), store=TEAM)
+    assert str(tmp_path).encode() not in b"".join(members().values())
+    assert (imported.model, imported.series) == ("step-5", "out/step-*")
+    assert "in quiz.csv, line 32" in imported.warnings[0]
+
+
+def test_a_local_model_is_known_without_its_weights():
+    assert ModelRecord(name="m", identity={"kind": "local"}, folder="model").is_local
 
 
 def test_a_sampled_run_keeps_its_sample(evaluate, tmp_path):
@@ -329,3 +418,30 @@ def test_verify_sees_a_store_that_was_copied_over_another_but_not_one_that_has_m
         Path(TEAM, problem.path).unlink()
     assert not problems_in(TEAM)
     assert evaluate(store=TEAM, data={}).reused == 60
+
+
+def test_verify_accepts_a_store_that_is_used_under_two_paths(evaluate, store, rows, tmp_path):
+    pinned_rows(store, FULL, rows, refresh=True)
+    evaluate(limit=1)
+    elsewhere = Path(store).rename(tmp_path / "elsewhere")
+    pinned_rows(elsewhere, FULL, write_rows(tmp_path / "few", {"2024b_cs_s": 10}), refresh=True)
+    evaluate(store=elsewhere, data={}, fresh=True)
+    elsewhere.rename(store)
+    assert not problems_in(store)
+
+
+def test_verify_still_sees_a_copied_epoch_after_a_run_has_used_it(evaluate, store):
+    evaluate(limit=1)
+    evaluate(limit=1, fresh=True)
+    evaluate(store=TEAM)
+    shutil.copytree(store, TEAM, dirs_exist_ok=True)
+    assert evaluate(store=TEAM).reused < 60
+    assert [Path(problem.path).name for problem in problems_in(TEAM)] == ["epoch-1.json"]
+
+
+def test_verify_blames_no_epoch_that_both_stores_had_opened(evaluate, store):
+    for location in (TEAM, store):
+        evaluate(store=location, limit=1)
+        evaluate(store=location, limit=1, fresh=True)
+    shutil.copytree(store, TEAM, dirs_exist_ok=True)
+    assert not problems_in(TEAM)
