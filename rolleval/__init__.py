@@ -26,18 +26,11 @@ if TYPE_CHECKING:
         run_task,
         write_prompts,
     )
+    from rolleval.command_results import CardResult, PickResult, WrittenPrompts
     from rolleval.config import RunConfig, TaskConfig
     from rolleval.datasets.multiple_choice import Item, MultipleChoice
     from rolleval.errors import InputError, RollevalError
-    from rolleval.results import (
-        BenchmarkResult,
-        CardResult,
-        GroupResult,
-        Metric,
-        PickResult,
-        RunSummary,
-        WrittenPrompts,
-    )
+    from rolleval.results import BenchmarkResult, GroupResult, Metric, RunSummary
 
 __all__ = [
     "Audit",
@@ -85,6 +78,7 @@ _MODULES = (
     "api.reading",
     "api.running",
     "results",
+    "command_results",
     "api.leaderboards",
     "analysis.audit",
     "analysis.comparison",

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 
 from rolleval.advice import how_to_finish
+from rolleval.command_results import PublishedLine, PublishedTable
 from rolleval.datasets.benchmark import BrokenRowError, RawRow
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.datasets.fields import fold, quoted, required_text
 from rolleval.datasets.file_formats import read_side_table
 from rolleval.errors import InputError
-from rolleval.results import BenchmarkResult, Metric, PublishedLine, PublishedTable, Record, RunResult, accs_of
+from rolleval.results import BenchmarkResult, Metric, Record, RunResult, accs_of
 
 PublicScores = dict[str, dict[str, float]]
 """Scores on public benchmarks, by the model's name in lower case and then by domain."""

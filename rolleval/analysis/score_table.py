@@ -10,16 +10,9 @@ from functools import cache
 from itertools import combinations
 
 from rolleval.analysis.all_pairs import PairTest, ScoresOfRuns, protocol_for, weighted_test
+from rolleval.command_results import Asked, ScoreTable, TableColumn, TableRow, TableScore, Weighting
 from rolleval.datasets.catalog import benchmark_named
-from rolleval.results import (
-    Asked,
-    Metric,
-    ScoreTable,
-    TableColumn,
-    TableRow,
-    TableScore,
-    Weighting,
-)
+from rolleval.results import Metric
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT, holm, weighted_mean
 from rolleval.store.manifest import Aggregation

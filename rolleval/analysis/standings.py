@@ -17,19 +17,10 @@ from rolleval.analysis.pairing import (
     shared_rows,
 )
 from rolleval.analysis.protocol_changes import is_one_model, protocol_change
+from rolleval.command_results import Curve, CurvePoint, Drop
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import RollevalError
-from rolleval.results import (
-    CONTINUOUS_METRICS,
-    BenchmarkResult,
-    Curve,
-    CurvePoint,
-    Drop,
-    Method,
-    Metric,
-    ProtocolName,
-    accs_of,
-)
+from rolleval.results import CONTINUOUS_METRICS, BenchmarkResult, Method, Metric, ProtocolName, accs_of
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT, among_all_pairs
 

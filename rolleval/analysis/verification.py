@@ -15,9 +15,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rolleval.advice import command_in
+from rolleval.command_results import Problem, Verification
 from rolleval.datasets.pinning import WHOLE_FILE, load_rows, to_stored_row
 from rolleval.errors import DamagedFileError, InputError, MissingFileError
-from rolleval.results import STATUSES, PartResult, Problem, Record, RunResult, Verification
+from rolleval.results import STATUSES, PartResult, Record, RunResult
 from rolleval.store import batches, datasets, parquet
 from rolleval.store.answer_files import check_types, key_array
 from rolleval.store.answers import Answer, ContextRecord, EpochRecord

@@ -11,13 +11,13 @@ from rich.console import Console
 
 from rolleval.analysis.score_table import rows_by_label, table_of
 from rolleval.api.reading import Location, store_at
+from rolleval.command_results import ScoreTable
 from rolleval.datasets.catalog import SAMPLE
 from rolleval.errors import InputError, NoSuchRunError, did_you_mean
 from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures, table_of_board
 from rolleval.report.score_table import TITLE, score_table_blocks, score_table_figures
 from rolleval.report.tables import Block, Table, as_csv, as_html, as_html_page, as_latex, as_markdown
 from rolleval.report.terminal import WIDTH_IN_A_FILE, print_blocks
-from rolleval.results import ScoreTable
 from rolleval.runs.cards import card_of, rows_of_file, runs_apart, weightings_of
 from rolleval.runs.run import Run, open_run
 from rolleval.store.files import Store
@@ -97,7 +97,7 @@ def _is_a_file(reference: str) -> bool:
 
 def _table_of_file(path: Path, location: Location | None) -> ModelTable:
     """Return the table of a file's last `run` or of its rolls, whichever is newer, with the weights that it has now."""
-    from rolleval.service.watch import read_file
+    from rolleval.service.watch_file import read_file
 
     file = read_file(path, {} if location is None else {"store": location}, needs_a_model=False)
     store = store_at(file.store)

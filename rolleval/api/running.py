@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from rolleval import results
 from rolleval.api.reading import Location, store_at
+from rolleval.command_results import CardResult, PickResult, WrittenPrompts
 from rolleval.config import JudgeOptions, PickOptions, RetryOptions, RunConfig, ServerOptions, TaskConfig, validated
 from rolleval.errors import InputError
 from rolleval.exchange.evalscope import as_run_options, with_protocol_note
@@ -26,10 +27,11 @@ from rolleval.report.output_files import sink
 from rolleval.report.run_result import result_with_state
 from rolleval.report.tables import as_html
 from rolleval.report.terminal import make_console, print_blocks
-from rolleval.results import CardResult, ImportSummary, PickResult, WrittenPrompts
+from rolleval.results import ImportSummary
 from rolleval.runs.run import Run, open_run
 from rolleval.service.card import CardPlan, card_to_resume, draft_card, record_card
-from rolleval.service.watch import Watch, read_file, read_watch
+from rolleval.service.watch import Watch
+from rolleval.service.watch_file import read_file, read_watch
 from rolleval.store.files import open_store
 from rolleval.store.run_tables import sample_tables
 from rolleval.text import counted

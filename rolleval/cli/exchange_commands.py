@@ -9,11 +9,12 @@ from cyclopts import Parameter
 from rolleval.cli import output
 from rolleval.cli.flags import REQUIRED, ConfigFlag, Given, JsonFlag, flag_group, run_config, with_flags
 from rolleval.cli.run_commands import DryRunFlag, command_runner, present_card, run_and_print, run_or_preview
+from rolleval.command_results import CardResult
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
 from rolleval.exchange.evalscope import as_run_options, with_protocol_note
 from rolleval.report.terminal import say
-from rolleval.results import CardResult, ImportSummary
+from rolleval.results import ImportSummary
 from rolleval.text import byte_size, counted
 
 _EVALSCOPE = "EvalScope's flags"

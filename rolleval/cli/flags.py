@@ -154,7 +154,7 @@ def with_flags(
 def run_config(path: Path | None, given: Mapping[str, Any]) -> tuple[RunConfig, Collection[str]]:
     """Read the settings of a command that makes a single run. Also return which of `json` and `dry_run` a file sets."""
     from rolleval.runs.division import as_one_run
-    from rolleval.service.watch import read_file
+    from rolleval.service.watch_file import read_file
 
     watch = read_file(path, given)
     if len(watch.models) > 1:

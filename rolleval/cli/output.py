@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+from rolleval.command_results import PublishedTable
 from rolleval.errors import InputError
 from rolleval.report.run_result import incomplete_notice, result_blocks
 from rolleval.report.tables import Block, Table, as_csv, as_latex, as_markdown
 from rolleval.report.terminal import make_console, print_blocks, say
-from rolleval.results import PublishedTable, RunResult
+from rolleval.results import RunResult
 
 TableFormat = Literal["text", "markdown", "csv", "latex", "json"]
 

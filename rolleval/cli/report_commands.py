@@ -83,7 +83,7 @@ def view(
     from rolleval.cli.login_notice import print_login
     from rolleval.report.viewer.pages import Viewer
     from rolleval.report.viewer.server import entry_link, viewer_server
-    from rolleval.service.watch import read_watch
+    from rolleval.service.watch_file import read_watch
 
     if file and store:
         raise InputError("give a watch file or --store, not both")

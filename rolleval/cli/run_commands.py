@@ -25,6 +25,7 @@ from rolleval.cli.flags import (
     run_config,
     with_flags,
 )
+from rolleval.command_results import CardResult
 from rolleval.config import (
     ClusterOptions,
     CostOptions,
@@ -43,7 +44,7 @@ from rolleval.report.checks import preview_blocks, previews_blocks
 from rolleval.report.run_result import result_blocks
 from rolleval.report.tables import Gap
 from rolleval.report.terminal import say
-from rolleval.results import CardResult, RunResult
+from rolleval.results import RunResult
 from rolleval.runs.cards import card_of
 from rolleval.store.files import open_store
 from rolleval.store.runs import command_for
@@ -72,7 +73,7 @@ def run(
 
     Exit status: 0 complete, 1 incomplete, 2 bad input.
     """
-    from rolleval.service.watch import read_file
+    from rolleval.service.watch_file import read_file
 
     watch = read_file(config, given)
     dry_run = dry_run or "dry_run" in watch.switches

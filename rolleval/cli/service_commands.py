@@ -10,13 +10,13 @@ from cyclopts import Parameter, validators
 from rolleval.cli import output
 from rolleval.cli.flags import Given, JsonFlag, with_flags
 from rolleval.cli.run_commands import command_runner
+from rolleval.command_results import Deployed, Previews
 from rolleval.config import PickOptions, RollOptions, validated
 from rolleval.errors import InputError
 from rolleval.report.checks import previews_blocks
 from rolleval.report.rankings import leaderboard_blocks, pick_blocks, roll_blocks, table_of_board
 from rolleval.report.tables import Gap
 from rolleval.report.terminal import say
-from rolleval.results import Deployed, Previews
 from rolleval.store.files import open_store
 from rolleval.store.leaderboards import read_leaderboard
 
@@ -49,7 +49,7 @@ def pick(
     Exit status: 0 there is a winner or a tie, 1 stopped, 2 bad input.
     """
     from rolleval.flows import commands
-    from rolleval.service.watch import read_watch
+    from rolleval.service.watch_file import read_watch
 
     options = validated(PickOptions, given)
     watch = read_watch(file)
@@ -88,7 +88,7 @@ def roll(
     from rolleval.flows import commands
     from rolleval.pipeline.runner import Runner
     from rolleval.service.roll import Roll
-    from rolleval.service.watch import read_watch
+    from rolleval.service.watch_file import read_watch
 
     watch = read_watch(file)
     options = validated(RollOptions, given)
@@ -154,7 +154,7 @@ def deploy(
     from rolleval.flows import commands
     from rolleval.flows.prefect_api import worker_command
     from rolleval.service.pools import read_pool
-    from rolleval.service.watch import read_watch
+    from rolleval.service.watch_file import read_watch
 
     watch = read_watch(file)
     definition = read_pool(pool)

@@ -10,11 +10,11 @@ from rolleval.advice import command_in, next_step
 from rolleval.api.reading import store_at
 from rolleval.cli import output
 from rolleval.cli.flags import JsonFlag, RunArgument, StoreFlag, Words
+from rolleval.command_results import Pruning
 from rolleval.errors import InputError
 from rolleval.report.states import state_line
 from rolleval.report.tables import Table
 from rolleval.report.terminal import say
-from rolleval.results import Pruning
 from rolleval.runs.cards import manifests_of
 from rolleval.runs.listing import listed_run
 from rolleval.runs.run import open_run

@@ -4,6 +4,7 @@ import logging
 import re
 from typing import Any, BinaryIO, NamedTuple, Self
 
+from rolleval.command_results import WrittenPrompts
 from rolleval.config import RunConfig
 from rolleval.control import Control
 from rolleval.errors import InputError
@@ -14,7 +15,6 @@ from rolleval.pipeline.answering.open_batches import open_orders_for
 from rolleval.pipeline.answering.parts import share_of
 from rolleval.pipeline.answering.plan import make_plan, prompts_to_ask
 from rolleval.pipeline.prepare import draft_run
-from rolleval.results import WrittenPrompts
 from rolleval.runs.prompts import Prompts, shards_of
 from rolleval.runs.run import Run
 from rolleval.text import counted

@@ -5,6 +5,7 @@ from functools import partial
 
 from rolleval.analysis.standings import curves_of
 from rolleval.budget import Portion
+from rolleval.command_results import CardResult
 from rolleval.errors import InputError, RollevalError
 from rolleval.flows.launch import launch_flow
 from rolleval.pipeline.attempt import Attempt
@@ -12,7 +13,6 @@ from rolleval.pipeline.prepare import check_models, join_run
 from rolleval.pipeline.runner import Runner
 from rolleval.pipeline.side_by_side import Entry, evaluate_side_by_side, with_earlier_attempt
 from rolleval.report.step_logs import log_by_step
-from rolleval.results import CardResult
 from rolleval.runs.run import Run, open_run
 from rolleval.service.card import CardJob, CardPlan
 from rolleval.text import excerpt

@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from rolleval.command_results import Deployed, PickResult, Previews, RollResult
 from rolleval.config import PickOptions, RollOptions
 from rolleval.errors import InputError, RollevalError
 from rolleval.flows.launch import launch_flow
@@ -14,12 +15,12 @@ from rolleval.flows.prefect_api import configured_api
 from rolleval.pipeline.dry_run import preview
 from rolleval.pipeline.runner import Runner
 from rolleval.processes.runtime import rare_garbage_collection
-from rolleval.results import Deployed, PickResult, Previews, RollResult
 from rolleval.scoring.score_warnings import protocol_warnings
 from rolleval.service.pick import entries_of
 from rolleval.service.pools import Pool, definition_for
 from rolleval.service.roll import Roll
-from rolleval.service.watch import Watch, WatchedModel, read_watch, without_a_file
+from rolleval.service.watch import Watch, WatchedModel, without_a_file
+from rolleval.service.watch_file import read_watch
 from rolleval.snapshots.generator.building import Build
 from rolleval.snapshots.generator.card import SnapshotManifest
 from rolleval.snapshots.settings import BuildSettings

@@ -19,16 +19,18 @@ from prefect.events.schemas.automations import AutomationCore, EventTrigger, Pos
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from pydantic import ValidationError
 
+from rolleval.command_results import Deployed
 from rolleval.config import Options
 from rolleval.errors import InputError
 from rolleval.flows.dispatch import PART_TAG, deployment_title
 from rolleval.flows.endings import PAUSED_EVENT
 from rolleval.flows.prefect_api import HEARTBEAT_SECONDS, TAG
 from rolleval.flows.ui import announce_viewer, ui_link
-from rolleval.results import Deployed
 from rolleval.service import forms
 from rolleval.service.pools import Pool
-from rolleval.service.watch import FILE_VARIABLE, PartJob, Watch
+from rolleval.service.watch import Watch
+from rolleval.service.watch_fields import PartJob
+from rolleval.service.watch_file import FILE_VARIABLE
 from rolleval.text import excerpt
 
 log = logging.getLogger(__name__)

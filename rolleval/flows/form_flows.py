@@ -20,6 +20,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
 from rolleval.advice import StoppedError, advising_on_form, failure_on_a_form
+from rolleval.command_results import Notice
 from rolleval.config import Options, RunConfig, is_run_name
 from rolleval.control import Stop
 from rolleval.errors import InputError, NoSuchRunError, RollevalError
@@ -47,14 +48,14 @@ from rolleval.pipeline.runner import Runner
 from rolleval.processes.runtime import on_a_thread, use_one_heap
 from rolleval.report.cells import finding_note, percent
 from rolleval.report.run_result import extent_note
-from rolleval.results import Notice
 from rolleval.runs.run import Run, open_run
 from rolleval.secrets import is_same_url
 from rolleval.service import forms
 from rolleval.service.leaderboard import enter_run
 from rolleval.service.roll import Roll
 from rolleval.service.roll_plan import rows_for
-from rolleval.service.watch import Watch, watch_of_worker
+from rolleval.service.watch import Watch
+from rolleval.service.watch_file import watch_of_worker
 from rolleval.store import runs
 from rolleval.store.files import open_store
 from rolleval.store.manifest import digest_of

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from rolleval.advice import StoppedError, reason_of, with_remedy
 from rolleval.analysis.standings import curves_of
+from rolleval.command_results import CheckpointResults, Curve
 from rolleval.config import RunConfig
 from rolleval.errors import InputError, RollevalError
 from rolleval.flows.prefect_api import TemporaryServer, prefect_api
@@ -25,7 +26,7 @@ from rolleval.pipeline.prepare import new_run
 from rolleval.pipeline.runner import Runner
 from rolleval.processes.pool import process_pool
 from rolleval.report.step_logs import log_by_step
-from rolleval.results import CheckpointResults, Curve, RunResult
+from rolleval.results import RunResult
 from rolleval.runs.run import Run, open_run
 from rolleval.store.files import open_store, unique_name
 

@@ -29,7 +29,8 @@ from rolleval.pipeline.runner import Runner
 from rolleval.processes.runtime import on_a_thread, use_one_heap
 from rolleval.runs.run import Run, known_api_keys
 from rolleval.secrets import is_same_url
-from rolleval.service.watch import FILE_VARIABLE, PartJob, watch_of_worker
+from rolleval.service.watch_fields import PartJob
+from rolleval.service.watch_file import FILE_VARIABLE, watch_of_worker
 from rolleval.store import attempts, legacy, runs
 from rolleval.store.files import open_store
 from rolleval.store.manifest import Manifest

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 from prefect import flow
 
+from rolleval.command_results import PickResult
 from rolleval.errors import RollevalError
 from rolleval.flows.endings import Ending, ending_of, record_outcome, run_flow
 from rolleval.flows.prefect_api import has_ui
@@ -13,7 +14,6 @@ from rolleval.flows.ui import show_card, watch_for_cancellation
 from rolleval.pipeline.prepare import check_models, join_run
 from rolleval.pipeline.runner import Runner
 from rolleval.report.rankings import pick_blocks
-from rolleval.results import PickResult
 from rolleval.runs.run import Run
 from rolleval.service.pick import Contest, Contestant, PickEntry
 from rolleval.service.roll_plan import claim_run

@@ -11,6 +11,7 @@ from prefect.exceptions import Pause
 
 from rolleval.advice import StoppedError, failure_in_a_roll, reason_of
 from rolleval.budget import Portion
+from rolleval.command_results import Notice, RollResult
 from rolleval.control import Stop
 from rolleval.errors import RollevalError, StoreError
 from rolleval.flows.endings import Ending, ending_of, record_outcome, run_flow
@@ -29,7 +30,6 @@ from rolleval.pipeline.side_by_side import (
 from rolleval.report.rankings import leaderboard_blocks, roll_blocks, table_of_board
 from rolleval.report.tables import Heading
 from rolleval.report.viewer.routes import leaderboard_link
-from rolleval.results import Notice, RollResult
 from rolleval.service.leaderboard import begin_roll, end_roll
 from rolleval.service.roll import Roll
 from rolleval.service.roll_plan import ModelJob, Month, claim_run

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rolleval.command_results import BenchmarkPreview, Preview
 from rolleval.control import Control
 from rolleval.datasets.benchmark import Message
 from rolleval.datasets.catalog import benchmark_named
@@ -11,7 +12,6 @@ from rolleval.models.rate_limits import tokens_in
 from rolleval.models.responses import Completion
 from rolleval.pipeline.answering.plan import make_plan, reuse_notice
 from rolleval.pipeline.answering.preflight import spelling_notice
-from rolleval.results import BenchmarkPreview, Preview
 from rolleval.runs.prompts import Prompts, shards_of
 from rolleval.runs.run import Run
 from rolleval.scoring.score_warnings import protocol_warnings

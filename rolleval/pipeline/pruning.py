@@ -7,10 +7,11 @@ from contextlib import nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from rolleval.command_results import Pruning, Space
 from rolleval.errors import DamagedFileError, InputError, RollevalError, StoreError
 from rolleval.pipeline.deleting import model_names
 from rolleval.pipeline.prepare import check_definitions
-from rolleval.results import BenchmarkResult, Pruning, Record, RunResult, Space
+from rolleval.results import BenchmarkResult, Record, RunResult
 from rolleval.runs.prompts import Prompts, shards_of
 from rolleval.runs.run import Run, open_run
 from rolleval.scoring.reply_reader import READER_VERSION

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rolleval.advice import reason_of, with_remedy
 from rolleval.analysis.score_table import table_of
+from rolleval.command_results import CardResult
 from rolleval.report.run_result import costs_by_benchmark
 from rolleval.report.score_table import score_table_blocks
 from rolleval.report.tables import Block, Gap, Line, Table, warning_lines
-from rolleval.results import CardResult, RunResult
+from rolleval.results import RunResult
 from rolleval.runs.cards import weightings_of
 from rolleval.runs.run import Run
 from rolleval.store.runs import command_for

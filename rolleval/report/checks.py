@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from rolleval.command_results import Preview, Previews, Verification
 from rolleval.report.cells import how_asked
 from rolleval.report.run_result import NO_PRICE, price_line
 from rolleval.report.tables import Block, Heading, Line, Table, failure_lines
-from rolleval.results import Preview, Previews, Verification
 from rolleval.text import columns_in_words, counted, dollars, excerpt
 
 

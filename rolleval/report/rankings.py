@@ -4,6 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rolleval.advice import how_to_repeat, reason_of
+from rolleval.command_results import (
+    CheckpointResults,
+    Curve,
+    CurvePoint,
+    PickedModel,
+    PickResult,
+    PublishedTable,
+    RollResult,
+    ScoreTable,
+)
 from rolleval.errors import RollevalError
 from rolleval.report.cells import (
     METRIC_TITLES,
@@ -15,18 +25,7 @@ from rolleval.report.cells import (
 )
 from rolleval.report.score_table import score_table_blocks, score_table_figures
 from rolleval.report.tables import Block, Cell, Gap, Heading, Line, Table, failure_lines, warning_lines
-from rolleval.results import (
-    BITS_PER_BYTE,
-    CheckpointResults,
-    Curve,
-    CurvePoint,
-    PickedModel,
-    PickResult,
-    PublishedTable,
-    RollResult,
-    ScoreTable,
-    StopKind,
-)
+from rolleval.results import BITS_PER_BYTE, StopKind
 from rolleval.runs.run import Run, open_run
 from rolleval.store import runs
 from rolleval.store.files import Store, open_store

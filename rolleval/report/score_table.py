@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
+from rolleval.command_results import Asked, ScoreTable, TableColumn, TableRow, TableScore
 from rolleval.report.cells import finding_note, interval_cells, plain_percent
 from rolleval.report.tables import (
     Block,
@@ -13,7 +14,6 @@ from rolleval.report.tables import (
     Line,
     Table,
 )
-from rolleval.results import Asked, ScoreTable, TableColumn, TableRow, TableScore
 from rolleval.text import shortened
 
 TITLE = "Scores of the models"

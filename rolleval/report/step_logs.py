@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
+from rolleval.command_results import Curve
 from rolleval.config import RunConfig
 from rolleval.report.tracking import mlflow_experiment, reaching_mlflow
-from rolleval.results import Curve
 from rolleval.store.manifest import digest_of
 from rolleval.text import excerpt
 

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 
+from rolleval.command_results import Weighting
 from rolleval.config import DataConfig
 from rolleval.datasets.catalog import DATASETS
-from rolleval.results import Weighting
 from rolleval.runs.run import Run, open_run
 from rolleval.store import runs
 from rolleval.store.files import Store, open_store

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from rolleval.advice import StoppedError, for_a_watch_file
+from rolleval.command_results import CardResult, Previews
 from rolleval.config import DataConfig, RunConfig, flag_of
 from rolleval.datasets.pinning import PinnedBenchmark
 from rolleval.datasets.sources import resolve
@@ -20,10 +21,11 @@ from rolleval.pipeline.answering.spending import spent_or_lost
 from rolleval.pipeline.dry_run import preview
 from rolleval.pipeline.prepare import announce, draft_run, record_run, run_to_resume
 from rolleval.report.card import card_result
-from rolleval.results import CardResult, Previews, RunResult
+from rolleval.results import RunResult
 from rolleval.runs.run import Run, open_run
 from rolleval.service.roll_plan import left_of_cap, with_checkpoints
-from rolleval.service.watch import NamedSecret, Secret, Watch, WatchedModel, secret_at_hand
+from rolleval.service.watch import Watch, WatchedModel
+from rolleval.service.watch_fields import NamedSecret, Secret, secret_at_hand
 from rolleval.store import runs
 from rolleval.store.files import open_store, unique_name
 from rolleval.store.manifest import Card

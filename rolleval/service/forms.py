@@ -22,7 +22,9 @@ from rolleval.models.model import Model
 from rolleval.pipeline.dry_run import preview
 from rolleval.runs.division import as_one_run, without_own_ways, without_what_does_not_apply
 from rolleval.runs.run import Run, has_credential, openai_api_key
-from rolleval.service.watch import NamedSecret, Secret, Watch, WatchedModel, model_from
+from rolleval.service.watch import Watch, WatchedModel
+from rolleval.service.watch_fields import NamedSecret, Secret
+from rolleval.service.watch_file import model_from
 from rolleval.store.manifest import JudgeRecord
 from rolleval.text import dollars, excerpt
 

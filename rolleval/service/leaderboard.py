@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from rolleval.advice import reason_of
 from rolleval.analysis.standings import curves_of
+from rolleval.command_results import Curve, Notice
 from rolleval.config import DataConfig
 from rolleval.datasets.pinning import PinnedBenchmark
 from rolleval.errors import RollevalError
@@ -23,7 +24,7 @@ from rolleval.pipeline.prepare import draft_run
 from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures, leaderboard_runs, table_of_board
 from rolleval.report.step_logs import log_by_step
 from rolleval.report.tables import as_csv, as_markdown
-from rolleval.results import BenchmarkResult, Curve, Notice, RunResult, accs_of
+from rolleval.results import BenchmarkResult, RunResult, accs_of
 from rolleval.runs.cards import weightings_of
 from rolleval.runs.run import Run
 from rolleval.service.notifications import notifications_of

@@ -6,10 +6,11 @@ from contextlib import suppress
 from itertools import pairwise
 
 from rolleval.analysis.comparison import compare
+from rolleval.command_results import Curve, Notice
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.errors import InputError, MissingFileError
 from rolleval.report.cells import percent, points, with_finding
-from rolleval.results import BenchmarkResult, Curve, Metric, Notice, accs_of
+from rolleval.results import BenchmarkResult, Metric, accs_of
 from rolleval.runs.run import open_run
 from rolleval.scoring.statistics import SIGNIFICANT, mean_gap
 from rolleval.store.files import open_store

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolleval.advice import CHANGED_IN_A_FILE
+from rolleval.command_results import PickedModel, PickEnding, PickResult
 from rolleval.config import DataConfig, JudgeOptions, PickOptions, RunConfig, flag_of
 from rolleval.control import Control
 from rolleval.datasets.catalog import benchmark_named
@@ -32,7 +33,6 @@ from rolleval.pipeline.runner import Runner
 from rolleval.pipeline.selection import Selection
 from rolleval.processes.runtime import on_a_thread
 from rolleval.report.publishing import publish_report
-from rolleval.results import PickedModel, PickEnding, PickResult
 from rolleval.runs.prompts import Prompts, Shard, shards_of
 from rolleval.runs.run import Run
 from rolleval.scoring.scorers import scorer_for

@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import Literal
 
 from rolleval.advice import failure_in_a_roll
+from rolleval.command_results import ModelRoll, Notice, Previews, RollResult
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
 from rolleval.pipeline.answering.model_check import ModelChangedError, ModelChecker
 from rolleval.pipeline.dry_run import preview
 from rolleval.pipeline.prepare import join_run
 from rolleval.pipeline.runner import Runner, give_way
-from rolleval.results import ModelRoll, Notice, Previews, RollResult
 from rolleval.service import leaderboard
 from rolleval.service.roll_plan import ModelJob, Month, RollPlan, make_roll_plan, months_due
 from rolleval.service.watch import Watch, WatchedModel

@@ -19,7 +19,8 @@ from rolleval.pipeline.answering.spending import spent_or_lost
 from rolleval.pipeline.prepare import draft_run
 from rolleval.results import RunResult
 from rolleval.runs.run import Run, open_run
-from rolleval.service.watch import Snapshots, Watch, WatchedModel
+from rolleval.service.watch import Watch, WatchedModel
+from rolleval.service.watch_fields import Snapshots
 from rolleval.snapshots.settings import BuildSettings, Cutting, HarvestSettings, PaperSelection
 from rolleval.store import legacy, runs
 from rolleval.store.checks import CheckRecord

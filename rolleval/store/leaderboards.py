@@ -2,7 +2,8 @@
 
 from datetime import datetime
 
-from rolleval.results import Curve, Method, Metric, ProtocolName, Record, Weighting
+from rolleval.command_results import Curve, Weighting
+from rolleval.results import Method, Metric, ProtocolName, Record
 from rolleval.store.files import Store
 from rolleval.store.manifest import digest_of
 

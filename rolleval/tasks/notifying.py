@@ -9,9 +9,10 @@ from prefect.blocks.abstract import NotificationBlock
 from prefect.blocks.core import Block
 from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, wait_exponential
 
+from rolleval.command_results import Notice
 from rolleval.errors import InputError
-from rolleval.results import Notice
-from rolleval.service.watch import Secret, Watch
+from rolleval.service.watch import Watch
+from rolleval.service.watch_fields import Secret
 from rolleval.tasks.secrets import read_secret
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,8 @@ from pydantic import SecretStr
 
 from rolleval.config import RunConfig
 from rolleval.errors import InputError
-from rolleval.service.watch import NamedSecret, Secret, WatchedModel, secret_at_hand
+from rolleval.service.watch import WatchedModel
+from rolleval.service.watch_fields import NamedSecret, Secret, secret_at_hand
 
 
 def read_secret(secret: Secret) -> SecretStr:

@@ -7,7 +7,7 @@ import pytest
 
 from rolleval.cli.app import app
 from rolleval.cli.flags import run_config
-from rolleval.service.watch import read_watch
+from rolleval.service.watch_file import read_watch
 from testkit.flag_reference import reference
 from tests.support import ROOT
 

@@ -15,7 +15,7 @@ from rolleval.report.html import views
 from rolleval.runs.command_line import command_of
 from rolleval.runs.run import open_run
 from rolleval.service.forms import EvaluateForm, model_for, schema_of
-from rolleval.service.watch import read_watch
+from rolleval.service.watch_file import read_watch
 from rolleval.store.files import open_store
 from testkit.batches import BatchStandIn
 from testkit.endpoint import StandIn, completion, error, reasoning_model

@@ -10,12 +10,13 @@ from typing import get_args
 import pytest
 
 from rolleval import advice
+from rolleval.command_results import CheckpointResults
 from rolleval.config import RunConfig
 from rolleval.control import Stop
 from rolleval.report.rankings import checkpoints_blocks
 from rolleval.report.tables import as_markdown
-from rolleval.results import CheckpointResults, StopKind, StopReason
-from rolleval.service.watch import ModelFields
+from rolleval.results import StopKind, StopReason
+from rolleval.service.watch_fields import ModelFields
 
 TITLES = {"max_cost": "Cost cap", "other_model": "Another model: name"}
 CAPPED = ["--price", "0,1e6", "--max-tokens", 4, "--max-cost", 10]

@@ -16,7 +16,8 @@ import rolleval
 from rolleval.analysis.all_pairs import PairTest, ScoresOfRuns, weighted_test
 from rolleval.analysis.score_table import table_of
 from rolleval.analysis.standings import standings_of
-from rolleval.results import Metric, Weighting
+from rolleval.command_results import Weighting
+from rolleval.results import Metric
 from rolleval.runs.run import open_run
 from rolleval.scoring.statistics import Cluster, share, weighted_mean
 from rolleval.store.files import open_store

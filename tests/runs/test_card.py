@@ -8,7 +8,7 @@ import pytest
 import rolleval
 from rolleval.errors import InputError
 from rolleval.service import forms
-from rolleval.service.watch import read_file, read_watch
+from rolleval.service.watch_file import read_file, read_watch
 from testkit.endpoint import error
 from testkit.paid import PRICE, REPLY_TOKENS, PaidStandIn
 from testkit.vllm_stand_in import write_checkpoint

@@ -4,7 +4,7 @@ import pytest
 
 from rolleval.flows.prefect_internals import is_generated_name
 from rolleval.service import forms
-from rolleval.service.watch import read_watch
+from rolleval.service.watch_file import read_watch
 
 QUICK_RUN = "Run from the Prefect UI with defaults"
 

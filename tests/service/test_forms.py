@@ -165,7 +165,7 @@ def test_the_file_can_keep_the_form_to_its_own_models(desk, endpoint):
 
 def test_another_local_model_gets_none_of_the_files_trust(desk, vllm):
     from rolleval.service import forms
-    from rolleval.service.watch import watch_of_worker
+    from rolleval.service.watch_file import watch_of_worker
 
     desk.deploy({**vllm.settings, "api_url": ""}, trust_remote_code=True, server_args="--trust-remote-code", max_cost=3)
     watch = watch_of_worker()

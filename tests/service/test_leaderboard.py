@@ -11,7 +11,7 @@ import rolleval
 from rolleval.pipeline.prepare import draft_run
 from rolleval.service import leaderboard
 from rolleval.service.roll_plan import make_roll_plan, rows_for
-from rolleval.service.watch import read_watch
+from rolleval.service.watch_file import read_watch
 from rolleval.store.files import open_store
 from rolleval.store.leaderboards import read_leaderboard
 from testkit.endpoint import completion, error

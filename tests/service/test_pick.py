@@ -147,7 +147,7 @@ def test_what_cannot_be_picked_is_refused_before_any_request(field, watch, prefe
 
 
 def test_a_matrix_stands_for_each_combination(watch, endpoint):
-    from rolleval.service.watch import read_watch
+    from rolleval.service.watch_file import read_watch
 
     matrix = {"model": ["a", {"model": "b", "max_tokens": 9}], "extra_body": {"reasoning_effort": ["low", "high"]}}
     named = {"model": "c", "name": "{model} at {temperature}", "matrix": {"temperature": [0, 0.5]}}

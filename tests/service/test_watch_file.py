@@ -1,6 +1,6 @@
 import pytest
 
-from rolleval.service.watch import read_watch
+from rolleval.service.watch_file import read_watch
 from tests.support import FULL, ROOT
 
 

@@ -16,7 +16,7 @@ import pytest
 from rolleval.errors import InputError
 from rolleval.flows.prefect_internals import FLOW_RUN_ARGUMENTS, FLOW_RUN_ID_VARIABLE
 from rolleval.processes.children import ChildServer
-from rolleval.service.watch import read_watch
+from rolleval.service.watch_file import read_watch
 from rolleval.store.files import open_store
 from rolleval.store.leaderboards import read_leaderboard
 from testkit.endpoint import StandIn, completion
@@ -210,7 +210,8 @@ def test_deploy_leaves_anothers_pool_as_it_is_and_refuses_the_pool_of_the_rolls(
 
 def test_a_parts_parameters_cannot_lend_a_key_to_another_run_or_lift_the_cap(watch, evaluate, monkeypatch):
     from rolleval.flows.part import open_part
-    from rolleval.service.watch import FILE_VARIABLE, PartJob
+    from rolleval.service.watch_fields import PartJob
+    from rolleval.service.watch_file import FILE_VARIABLE
 
     monkeypatch.setenv(FILE_VARIABLE, str(watch(pool="gpus", max_cost=1, price=[1, 1])))
     ours = evaluate(limit=1)

@@ -19,6 +19,7 @@ from rolleval.analysis.all_pairs import ScoresOfRuns
 from rolleval.analysis.excerpts import Excerpts, Sample, SampleId, groups_of, without_quotations
 from rolleval.analysis.score_table import rows_by_label, table_of
 from rolleval.analysis.standings import curves_of, standings_of
+from rolleval.command_results import Curve, Weighting
 from rolleval.datasets.catalog import benchmark_named
 from rolleval.report import cells, score_table, states
 from rolleval.report.comparison import leading_change, leads_on_old_releases, old_change_in_words, verdict_on_change
@@ -31,7 +32,7 @@ from rolleval.report.run_result import (
     release_dates_in_words,
     ways_of_asking,
 )
-from rolleval.results import STATUSES, Curve, Weighting
+from rolleval.results import STATUSES
 from rolleval.runs.command_line import command_of
 from rolleval.runs.run import Run
 from rolleval.scoring.statistics import SIGNIFICANT

@@ -15,6 +15,7 @@ from markupsafe import Markup
 from rolleval.analysis.audit import count_faults, scored_shards, sum_counts
 from rolleval.analysis.lengths import ByLength, LengthBin, accuracy_by_length
 from rolleval.analysis.standings import FINE_DIMENSIONS, MOST_GROUPS, Change, Standings
+from rolleval.command_results import Curve
 from rolleval.datasets.arxivroll import release_dates
 from rolleval.datasets.benchmark import Row
 from rolleval.datasets.catalog import benchmark_named, is_built_in
@@ -24,7 +25,7 @@ from rolleval.report.cells import METRIC_TITLES as TERMINAL_TITLES
 from rolleval.report.html import charts
 from rolleval.report.html.charts import Bounds
 from rolleval.report.run_result import basis_of_cost, lost_in_words
-from rolleval.results import BITS_PER_BYTE, BenchmarkResult, Curve, GroupResult, Metric, RunResult, Usage
+from rolleval.results import BITS_PER_BYTE, BenchmarkResult, GroupResult, Metric, RunResult, Usage
 from rolleval.runs.prompts import Prompts
 from rolleval.runs.run import Run
 from rolleval.secrets import hidden_url, masked
