@@ -15,6 +15,8 @@ from rolleval.runs.run import Run
 from rolleval.store.runs import command_for
 from rolleval.text import counted, dollars, dollars_or_dash, excerpt
 
+_NOT_BEGUN = "A run of it has not begun."
+
 
 def card_result(
     rows: Mapping[str, Sequence[Run]], errors: Mapping[str, str] = {}, warnings: Sequence[str] = ()
@@ -44,6 +46,8 @@ def _failures(of_row: Sequence[Run], error: str | None) -> list[str]:
     if error:
         return [error]
     reasons = [_why_incomplete(run) for run in of_row if not run.result.complete]
+    # What has stopped a model's first run has also kept its further ones from beginning.
+    reasons = [reason for reason in reasons if reason != _NOT_BEGUN] or reasons
     card = of_row[0].manifest.card if of_row else None
     expected = list(card.models.values()).count(of_row[0].manifest.row or "") if card else 1
     if len(of_row) < expected:
@@ -58,7 +62,7 @@ def _why_incomplete(run: Run) -> str:
     if result.part:
         return "Its parts have yet to be merged."
     if not (result.stopped or result.scoring_id):
-        return "A run of it has not begun."
+        return _NOT_BEGUN
     return with_remedy(reason_of(result))
 
 
@@ -75,7 +79,9 @@ def card_blocks(card: CardResult) -> Iterator[Block]:
     yield Table(["model", "run", "benchmarks", "asked", "reused", "cost"], rows, left=3)
     yield from warning_lines(_warnings_of(card.runs, names))
     cost = "" if card.dollars is None else f" The runs have cost {dollars(card.dollars)} in all."
-    yield Line(f"Sent {counted(card.asked, 'request')}.{cost}")
+    judged = sum(result.judge.asked for result in card.runs if result.judge)
+    to_judge = f", and {judged:,} to the judge" if judged else ""
+    yield Line(f"Sent {counted(card.asked, 'request')}{to_judge}.{cost}")
     yield from costs_by_benchmark(card.runs)
     if any(result.scoring_id for result in card.runs):
         yield Line(f"For the details: {command_for('show', 'RUN', card.runs[0].store)}", "dim")

@@ -19,6 +19,8 @@ from rolleval.text import clock, dollars, duration, excerpt, rows_a_second
 _FIRST_LINE_SECONDS = 2
 _LONGEST_LINE_SECONDS = 30
 _MOST_RUNS_SHOWN = 12
+_ANNOUNCED_ONCE = ("starting", "planning", "scoring", "reporting")
+"""Each of a command's runs passes through these phases, and they are short."""
 
 
 class Meter:
@@ -105,6 +107,7 @@ class ProgressLines:
         self._write = write
         self._meter = Meter()
         self._phase: Phase | None = None
+        self._announced: set[Phase] = set()
         self._interval: float = _FIRST_LINE_SECONDS
         self._due = 0.0
         self._has_ended = False
@@ -120,10 +123,10 @@ class ProgressLines:
                     self._write(f"  {label}: {_in_short(own)}")
                 self._due = now + self._interval
                 self._interval = min(1.5 * self._interval, _LONGEST_LINE_SECONDS)
-        # A command that has no run at work any more is in its first phase again.
-        is_back_at_the_start = self._phase and progress.phase == "starting"
-        if progress.phase not in (self._phase, "asking") and not is_back_at_the_start:
+        is_repeated = progress.phase in self._announced and progress.phase in _ANNOUNCED_ONCE
+        if progress.phase not in (self._phase, "asking") and not is_repeated:
             self._write(f"{PHASES[progress.phase]}…")
+            self._announced.add(progress.phase)
         self._phase = progress.phase
 
 

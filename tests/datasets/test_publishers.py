@@ -235,6 +235,12 @@ def test_a_file_of_labels_beside_the_questions(read, name, labels, source):
     assert keyed(read(source)) == ["cat", "dog"]
 
 
+def test_a_faulty_label_is_refused_with_the_name_of_its_file(read):
+    save({"valid.jsonl": lines(PIQA, PIQA), "valid-labels.lst": "0\nn/a\n"})
+    with pytest.raises(InputError, match=r"line 2, with its label from valid-labels.lst: the answer 'n/a'"):
+        read("valid.jsonl")
+
+
 def test_labels_are_never_given_to_the_wrong_rows(read):
     save({"set/one.jsonl": lines(PIQA), "set/two.jsonl": lines(PIQA), "set/labels.txt": "1\n"})
     assert keyed(read("set/one.jsonl")) == [""]

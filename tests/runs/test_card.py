@@ -219,6 +219,14 @@ def test_a_judge_marks_only_the_written_replies(cli, card, paid):
     assert result.table[0].overall
 
 
+def test_a_card_announces_each_short_phase_once_and_counts_the_judges_requests(cli, card, paid):
+    done = cli("run", "--config", card("a", "b", judge_model="judge", judge_api_url=paid.url))
+    phases = [line for line in done.stderr.splitlines() if line.endswith("…")]
+    assert phases
+    assert len(phases) == len(set(phases))
+    assert " to the judge." in done.stdout
+
+
 def test_a_local_model_is_started_once_for_all_its_runs(card, vllm):
     local = {"model": vllm.settings["model"], "api_url": "", "server_command": vllm.settings["server_command"]}
     result = rolleval.run(card(local | {"price": ""}, "a", benchmarks=WRITTEN_ONLY), max_cost=100)

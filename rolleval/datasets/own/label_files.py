@@ -101,7 +101,7 @@ class LabelledRows:
 
     @property
     def location(self) -> str:
-        return self._rows.location
+        return f"{self._rows.location}, with its label from {PurePosixPath(self._labels.name).name}"
 
     def __iter__(self) -> Iterator[RawRow]:
         labels = self._labels

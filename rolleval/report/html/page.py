@@ -197,7 +197,7 @@ def report_page(
     return render(
         "report.html",
         **values,
-        title=title or (f"{len(runs)} runs compared" if is_of_several else labels[0]),
+        title=title or (_title_of_several(len(scores.table), len(runs)) if scores else labels[0]),
         body=Markup(body),
         problems=list(filter(None, problems)),
         embedded=sum(side is not None for row in rows or () for side in row["sides"]),
@@ -236,6 +236,11 @@ def _labels(runs: Sequence[Run]) -> list[str]:
     rows = rows_by_label([[run] for run in runs])
     label_of = {run.id: label for label, of_row in rows.items() for run in of_row}
     return [label_of[run.id] for run in runs]
+
+
+def _title_of_several(models: int, runs: int) -> str:
+    """A card makes several runs of a model, which the reader takes for one."""
+    return f"{runs} runs compared" if models >= runs else f"{counted(models, 'model')}, {runs} runs"
 
 
 def _with_benchmarks(labels: Sequence[str], runs: Sequence[Run]) -> list[str]:
