@@ -54,6 +54,8 @@ class CleanScore(Record):
 
 class BenchmarkContamination(Record):
     verdict: Verdict
+    run_id: str
+    """The run that has this benchmark. A card may have made several of one model."""
     acc: Metric | None
     clean: CleanScore | None
     """It is None if every row is flagged, if nothing could be tested, or if the run has no score."""
@@ -102,26 +104,32 @@ _Rows = dict[tuple[str, int], _AskedRow]
 
 @dataclass(frozen=True)
 class _Examined:
-    """A run with its rows, and the findings of the two tests that need no other run. All are by benchmark."""
+    """A model's runs with their rows, and the findings of the two tests that need no other. All are by benchmark."""
 
-    run: Run
+    runs: dict[str, Run]
     rows: dict[str, _Rows]
     keys: dict[str, list[KeyFinding]]
     orders: dict[str, list[OrderFinding]]
 
 
-def find_contamination(run: Run, reference: Run | None, cutoff: date | None) -> Contamination:
-    """Make every test that the runs allow. Without a `cutoff`, the run's own applies."""
-    if reference and reference.id == run.id:
-        raise InputError(f"--reference must be a run of another model, and {run.id} is the run that is tested")
-    cutoff = cutoff or run.scoring_config.cutoff
-    run = replace(run, scoring_config=run.scoring_config.model_copy(update={"cutoff": cutoff}))
-    examined = _examine(run)
-    pairing = _Pairing(examined, _examine(reference) if reference else None, cutoff)
+def find_contamination(runs: Sequence[Run], references: Sequence[Run], cutoff: date | None) -> Contamination:
+    """Make every test that a model's runs allow, beside another model's. Without a `cutoff`, the runs' own applies.
+
+    A card may have made several runs of each model. They are tested together, so that they share the risk of a false
+    accusation.
+    """
+    for run in runs:
+        if any(reference.id == run.id for reference in references):
+            raise InputError(f"--reference must be a run of another model, and {run.id} is the run that is tested")
+    cutoff = cutoff or max(filter(None, (run.scoring_config.cutoff for run in runs)), default=None)
+    runs = [replace(run, scoring_config=run.scoring_config.model_copy(update={"cutoff": cutoff})) for run in runs]
+    references = _with_releases(references) or references[:1]
+    examined = _examine(runs)
+    pairing = _Pairing(examined, _examine(references) if references else None, cutoff)
     gaps = find_release_gaps(pairing.releases)
 
     benchmarks = {}
-    for selected in run.manifest.benchmarks:
+    for run, selected in _benchmarks_of(runs):
         name = selected.name
         figures = run.result.benchmarks[name]
         keys = examined.keys[name]
@@ -130,6 +138,7 @@ def find_contamination(run: Run, reference: Run | None, cutoff: date | None) -> 
         verdict = verdict_of(keys, orders, of_releases)
         benchmarks[name] = BenchmarkContamination(
             verdict=verdict,
+            run_id=run.id,
             acc=figures.metrics["acc"],
             clean=None if verdict == "not testable" else _clean_score(name, figures, [*keys, *orders, *of_releases]),
             memorised_keys=keys,
@@ -139,8 +148,8 @@ def find_contamination(run: Run, reference: Run | None, cutoff: date | None) -> 
         )
     incomplete = [
         f"Run {one.id} is incomplete, so only the answers that it has are tested. {how_to_finish(one.result)}"
-        for one in (run, reference)
-        if one and not one.result.complete
+        for one in (*runs, *references)
+        if not one.result.complete
     ]
     return Contamination(
         verdict=verdict_of(
@@ -148,23 +157,37 @@ def find_contamination(run: Run, reference: Run | None, cutoff: date | None) -> 
             [finding for findings in examined.orders.values() for finding in findings],
             [finding for findings in gaps.values() for finding in findings],
         ),
-        run_id=run.id,
-        model=run.result.model,
-        name=run.result.name,
-        reference=reference.id if reference else None,
+        run_id=runs[0].id,
+        model=runs[0].result.model,
+        name=runs[0].result.name,
+        reference=references[0].id if references else None,
         cutoff=cutoff,
         benchmarks=benchmarks,
         warnings=[*incomplete, *pairing.warnings],
     )
 
 
-def _examine(run: Run) -> _Examined:
-    rows = _read_rows(run)
-    picks = {name: _picks(run, name, of_benchmark) for name, of_benchmark in rows.items()}
-    for name in run.scoring_config.corrected_keys.keys() & rows.keys():
-        _restore_published_keys(run, name, rows[name])
-    rotations = {selected.name: _rotations(run, selected, rows[selected.name]) for selected in run.manifest.benchmarks}
-    return _Examined(run, rows, find_memorised_keys(picks), find_order_effects(rotations))
+def _benchmarks_of(runs: Sequence[Run]) -> list[tuple[Run, SelectedBenchmark]]:
+    return [(run, selected) for run in runs for selected in run.manifest.benchmarks]
+
+
+def _with_releases(runs: Sequence[Run]) -> list[Run]:
+    return [run for run in runs if any(_has_releases(selected.name) for selected in run.manifest.benchmarks)]
+
+
+def _examine(runs: Sequence[Run]) -> _Examined:
+    rows = {name: of_benchmark for run in runs for name, of_benchmark in _read_rows(run).items()}
+    runs_by_benchmark = {}
+    picks = {}
+    rotations = {}
+    for run, selected in _benchmarks_of(runs):
+        name = selected.name
+        runs_by_benchmark[name] = run
+        picks[name] = _picks(run, name, rows[name])
+        if name in run.scoring_config.corrected_keys:
+            _restore_published_keys(run, name, rows[name])
+        rotations[name] = _rotations(run, selected, rows[name])
+    return _Examined(runs_by_benchmark, rows, find_memorised_keys(picks), find_order_effects(rotations))
 
 
 def _read_rows(run: Run) -> dict[str, _Rows]:
@@ -309,12 +332,13 @@ class _Pairing:
             self._pair_with(name, reference, cutoff)
 
     def _pair_with(self, name: str, reference: _Examined, cutoff: date | None) -> None:
-        run = self._model.run
-        check_comparable(run, reference.run, "acc", only=name)
-        if reference.run.manifest.model.identity == run.manifest.model.identity:
+        run = self._model.runs[name]
+        other = reference.runs[name]
+        check_comparable(run, other, "acc", only=name)
+        if other.manifest.model.identity == run.manifest.model.identity:
             self.unfit[name] = "The reference is the same model."
             return
-        if not is_above_chance(reference.run, name):
+        if not is_above_chance(other, name):
             self.unfit[name] = "The reference scores no better than chance, so it cannot show which release is harder."
             return
         leaked = _flagged([*reference.keys[name], *reference.orders[name]])
@@ -389,7 +413,7 @@ def _not_run(
     selected: SelectedBenchmark, examined: _Examined, pairing: _Pairing, gaps: Sequence[GapFinding]
 ) -> Iterator[NotRun]:
     name = selected.name
-    adviser = Adviser(examined.run, selected)
+    adviser = Adviser(examined.runs[name], selected)
     keys = examined.keys[name]
     orders = examined.orders[name]
     if not _sees_any_leak(keys):

@@ -200,7 +200,7 @@ def _audit_keys(store: Store, references: Sequence[str], output: Location | None
         raise InputError("--output takes a file that ends in .csv")
     if output and Path(output).expanduser().exists():
         raise InputError(f"{output} exists, and may hold your edits. Remove it, or give --output another name")
-    runs = {run.id: run for run in (open_run(store, reference) for reference in references)}
+    runs = {run.id: run for name in references for run in _with_scores(open_runs(store, name, references))}
     found = doubtful_keys(list(runs.values()))
     if output:
         with sink(os.fspath(output), "--output") as file:
@@ -219,8 +219,14 @@ def contamination(
 
     last_day = validated(ModelOptions, {"model": "any", "cutoff": cutoff}).cutoff
     opened = store_at(store)
-    other = None if reference is None else open_run(opened, reference)
-    return find_contamination(open_run(opened, run), other, last_day)
+    if reference is None:
+        return find_contamination(_runs_to_test(opened, run), [], last_day)
+    tested = _runs_to_test(opened, run, beside=[reference])
+    return find_contamination(tested, _runs_to_test(opened, reference, beside=[run]), last_day)
+
+
+def _runs_to_test(store: Store, reference: str, beside: Sequence[str] = ()) -> list[Run]:
+    return _with_scores(runs_of_one_model(store, reference, beside))
 
 
 def export(
@@ -336,12 +342,16 @@ def write_report(
 
 
 def _runs_to_report(store: Store, reference: str, beside: Sequence[str]) -> list[Run]:
-    """Open all that a reference stands for. A run without scores is left out, unless there is no other."""
     found = open_runs(store, reference, beside)
     for name, of_model in card_of(store, reference, beside).items():
         if not of_model:
             log.warning("%s has no run, and is left out.", name)
-    scored = [run for run in found if run.result.scoring_id] or found
+    return _with_scores(found)
+
+
+def _with_scores(found: Sequence[Run]) -> list[Run]:
+    """Leave out the runs without scores, unless there is no other."""
+    scored = [run for run in found if run.result.scoring_id] or list(found)
     for run in found:
         if run not in scored:
             log.warning("Run %s, of %s, has no scores yet, and is left out.", run.id, run.result.label)

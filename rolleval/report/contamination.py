@@ -19,7 +19,10 @@ _STYLES = {"contaminated": "bold red", "suspected": "bold yellow", "no evidence"
 
 
 def contamination_blocks(found: Contamination) -> Iterator[Block]:
+    run_ids = dict.fromkeys(benchmark.run_id for benchmark in found.benchmarks.values())
     about = f"{found.name or found.model}, run {found.run_id}"
+    if len(run_ids) > 1:
+        about += f" and {len(run_ids) - 1} more"
     if found.reference:
         about += f", beside run {found.reference}"
     if found.cutoff:

@@ -42,9 +42,9 @@ def open_runs(store: Store, reference: str, beside: Collection[str] = ()) -> lis
     return [open_run(store, manifest.run_id) for manifest in manifests_of(store, reference, beside)]
 
 
-def runs_of_one_model(store: Store, reference: str) -> list[Run]:
+def runs_of_one_model(store: Store, reference: str, beside: Collection[str] = ()) -> list[Run]:
     """Open a model's runs. If the reference stands for several models, take the last and say so."""
-    found = open_runs(store, reference)
+    found = open_runs(store, reference, beside)
     name = found[-1].manifest.row
     others = dict.fromkeys(str(run.manifest.row) for run in found if run.manifest.row != name)
     if others:

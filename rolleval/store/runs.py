@@ -67,11 +67,15 @@ def find_run(store: Store, reference: str) -> Manifest:
     others = manifest.companions(reference)
     if others:
         log.warning(
-            "%s stands for %d runs, and this takes only %s, of %s on %s. For another, give its id: %s.",
-            *(reference, len(others) + 1, manifest.run_id, manifest.row, ", ".join(manifest.config["datasets"])),
-            excerpt(", ".join(others), 200),
+            "%s stands for %d runs, and this takes only %s. For another, give its id: %s.",
+            *(reference, len(others) + 1, _with_its_subject(manifest)),
+            excerpt(", ".join(map(_with_its_subject, readable_manifests(store, others))), 600),
         )
     return manifest
+
+
+def _with_its_subject(manifest: Manifest) -> str:
+    return f"{manifest.run_id} ({manifest.row} on {', '.join(manifest.config['datasets'])})"
 
 
 def find_runs(store: Store, reference: str) -> Iterator[Manifest]:

@@ -84,7 +84,7 @@ def test_a_file_gives_one_table_and_the_other_commands_follow(cli, card, paid):
         assert by_name(cli(*command, "--json").json()) == by_name(done.json()), command
     assert list(by_name(cli("show", "b", "--json").json())) == ["b"]
     assert list(cli("show", row["asked"]["worded"]["run_id"], "--json").json()["benchmarks"]) == ["worded"]
-    assert "stands for 2 runs" in cli("retry", "a", "--only", "failed").stderr
+    assert re.search(r"stands for 2 runs.*give its id: \S+ \(a on ", cli("retry", "a", "--only", "failed").stderr)
 
     for references in (["a", "b"], ["latest"], ["a", "latest"]):
         compared = cli("compare", *references, "--json").json()

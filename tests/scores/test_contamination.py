@@ -287,3 +287,16 @@ def test_every_scored_run_of_an_earlier_release_is_tested(archive, tmp_path):
     assert any(benchmark.option_order for benchmark in benchmarks)
     for command in filter(None, (not_run.command for benchmark in benchmarks for not_run in benchmark.not_run)):
         app.parse_args(shlex.split(command)[1:], exit_on_error=False)
+
+
+def test_a_models_name_stands_for_all_the_runs_that_a_card_has_made_of_it(models, rows, endpoint, store, tmp_path, cli):
+    own = models.write_own(tmp_path / "own.jsonl", 40)
+    tables = {FULL: {"data": rows}, "own": {"data": own, "shots": 1}}
+    card = rolleval.run(model=["keys:2024b", "honest"], api_url=endpoint.url, benchmarks=tables, store=store)
+    found = rolleval.contamination("keys:2024b", reference="honest", store=store)
+    assert found.verdict == "contaminated"
+    assert [benchmark.run_id for benchmark in found.benchmarks.values()] == [run.run_id for run in card.runs[:2]]
+    assert found.reference == card.runs[2].run_id
+    assert found.benchmarks[FULL].release_gaps
+    assert " and 1 more" in cli("contamination", "keys:2024b", "--store", store).stdout
+    assert list(rolleval.audit("keys:2024b", "honest", store=store).benchmarks) == [FULL, "own"]
