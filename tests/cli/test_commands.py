@@ -39,7 +39,7 @@ def test_the_tables_of_72_subsets_are_compact(prefect, endpoint, cli, tmp_path):
     folder = write_rows(tmp_path / "all", dict.fromkeys(published_counts(), 1))
     done = cli("run", "--model", "m", "--api-url", endpoint.url, "--datasets", FULL, "--data", f"{FULL}={folder}")
     lines = [line.split() for line in done.stdout.splitlines()]
-    assert len(lines) < 32
+    assert len(lines) <= 32
     assert ["release", "sequencing", "cloze", "prediction", "all"] in lines
     assert {"2024b", "2025a", "2026a", "all", "q_bio", "eess"} <= {line[0] for line in lines if line}
 

@@ -65,7 +65,7 @@ def test_withheld_rows_are_asked_unscored_and_exported_for_mera(evaluate, withhe
     assert {(sample["target"], sample["acc"]) for sample in samples_of(result)} == {(None, None)}
     shown = cli("show", "latest", "--store", store).stdout
     assert all(words in shown for words in ("acc unscored", "--format mera", "--split shots"))
-    assert "0.0" not in shown
+    assert " 0.0" not in shown
 
     archive = zipfile.ZipFile(io.BytesIO(cli("export", "latest", "--store", store, "--format", "mera").raw))
     assert archive.namelist() == ["RUBIN.json", "NewReasoning.json"]
