@@ -63,7 +63,7 @@ def test_only_new_rows_and_new_models_are_asked(roll, watch, rows, store, endpoi
     first, second = board_of(store)["entries"]
     assert list(first["benchmarks"][FULL]["releases"]) == ["2024b", "2025a", "2026a"]
     assert [[past["benchmarks"][FULL]["rows"] for past in own["history"]] for own in (first, second)] == [[60], [67]]
-    assert "| rows | 69 |" in (store / "leaderboards" / "team" / "leaderboard.md").read_text()
+    assert "| rows | 67 to 69 |" in (store / "leaderboards" / "team" / "leaderboard.md").read_text()
     (subflow,) = prefect_records(prefect, "flow_runs", flow_runs={"name": {"like_": result["models"][1]["run_id"]}})
     assert subflow["parent_task_run_id"]
 
