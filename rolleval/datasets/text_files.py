@@ -22,8 +22,8 @@ _ENCODINGS = (
 )
 _DETECTED_BYTES = 64 << 20
 _LONG_ASCII = re.compile(rb"(?<=[\t-~]{16})[\t-~]+(?=[\t-~]{16})")
-_LEAST_CONFIDENCE = 0.02
-"""chardet gives the right code page 0.023 or more even for one letter, and a wrong one about 0.01."""
+_LEAST_CONFIDENCE = {"windows-1251": 0.04, "windows-1252": 0.012}
+"""Below these, the text is mostly in a third code page. English with one odd sign scores far lower than Russian."""
 _LINE_BYTES = 1 << 16
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -74,7 +74,7 @@ def _encoding_of(path: Path, label: str, stated: str | None, size: int, changed_
     # One command may read several files, of which only some need the stated encoding.
     if stated and not encoding.startswith("utf-8"):
         return stated
-    if encoding == "ascii" or found["confidence"] < _LEAST_CONFIDENCE:
+    if encoding == "ascii" or found["confidence"] < _LEAST_CONFIDENCE.get(encoding, 0):
         # A wrong code page garbles text in silence, while UTF-8 refuses it and names the line.
         return "utf-8"
     if encoding.startswith("windows"):

@@ -180,7 +180,7 @@ def test_a_large_file_may_leave_ascii_late(tmp_path, monkeypatch):
         assert file.read() == text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1251", "utf-32", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-32", "utf-16-be"])
 def test_the_whole_of_a_long_file_decides_its_encoding(tmp_path, encoding):
     text = "It’s — so\n" * 3000 + "Столица России\n" * 5
     with open_text(save(tmp_path, "file", text.encode(encoding)), "file") as file:

@@ -106,7 +106,8 @@ def test_the_demo_is_clearly_above_chance_and_its_likelihoods_are_those_of_trans
     demo = rolleval.load(store=store)
     (figures,) = demo.benchmarks.values()
     assert figures.metrics["acc"].low > 2 * figures.chance
-    assert (len(demo.warnings), done.stdout.rstrip().endswith("report.html")) == (1, True)
+    assert len(demo.warnings) == 1
+    assert done.stdout.splitlines()[-1].startswith("sample_arxivrollbench: acc ")
     reference = PlainModel(BASE_MODEL)
     reference.check(demo)
     usual = {"model": BASE_MODEL, "datasets": ["sample_arxivrollbench"], "limit": 1, "completions": True}

@@ -125,8 +125,8 @@ def test_runs_on_other_rows_are_not_comparable(evaluate, endpoint, tmp_path, vie
         ids.append((result := evaluate(model=model, datasets="mine", data=data)).run_id)
     page = visit(f"{viewer}report?run={ids[0]}&run={ids[1]}")
     assert page.locator(".rank").all_text_contents() == ["–", "–"]
-    rows = " ".join(page.locator(".placing").all_text_contents())
-    assert ("not comparable with b: they have different revisions" in rows, "tied" in rows) == (True, False)
+    assert "tied" not in " ".join(page.locator(".placing").all_text_contents())
+    expect(page.locator("body")).to_contain_text("nor ranked: they have different revisions")
     for page in (visit(result.report), visit(f"{viewer}report?run={ids[1]}")):
         assert (found(page, search="береза"), found(page, search="БЕРЁЗА 1"), found(page, search="б.р")) == (8, 1, 0)
         assert sorted(follow_every_link(page).values()) == [1, 8, 9, 9]
