@@ -22,7 +22,7 @@ _ENCODINGS = (
 )
 _DETECTED_BYTES = 64 << 20
 _LONG_ASCII = re.compile(rb"(?<=[\t-~]{16})[\t-~]+(?=[\t-~]{16})")
-_LEAST_CONFIDENCE = {"windows-1251": 0.04, "windows-1252": 0.012}
+_LEAST_CONFIDENCE = {"windows-1251": 0.03, "windows-1252": 0.012}
 """Below these, the text is mostly in a third code page. English with one odd sign scores far lower than Russian."""
 _LINE_BYTES = 1 << 16
 _BINARY_FORMATS = {
