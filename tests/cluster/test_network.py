@@ -135,4 +135,4 @@ def test_a_roll_completes_when_one_of_two_workers_is_cut_off(hosts, prefect, buc
 
     # On a busy machine a part that is slow to begin is started again, and then both of its flow runs complete.
     assert states().count("COMPLETED") >= 2
-    assert "RUNNING" not in states()
+    wait_until(lambda: "RUNNING" not in states())

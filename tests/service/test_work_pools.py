@@ -117,7 +117,12 @@ def test_parts_outlive_their_parent_and_a_dead_one_is_run_again(watch, cli, pref
         first.communicate()
         second = start("roll", file, "--json")
         assert any("going on with 2 jobs" in line for line in second.stderr)
-        process_of(jobs(prefect, pool)[0], working).kill()
+        dead = jobs(prefect, pool)[0]
+        process_of(dead, working).kill()
+        wait_until(lambda: len(jobs(prefect, pool)) == 3)
+        # A job that is slow to begin says that it is running after it has been replaced.
+        revived = {"state": {"type": "RUNNING"}, "force": True}
+        prefect_call("POST", f"{prefect}/flow_runs/{dead['id']}/set_state", revived).raise_for_status()
         gate.is_open.set()
         done = finish(second)
     [model] = json.loads(done.stdout)["models"]
