@@ -10,6 +10,7 @@ from testkit.endpoint import error
 from tests.support import FULL, finish, read_jsonl, start, write_jsonl
 
 
+@pytest.mark.parametrize("s3_endpoint", ["seaweedfs"], indirect=True)
 def test_parts_started_at_once_share_one_run_and_ask_each_row_once(prefect, evaluate, endpoint, bucket, rows, tmp_path):
     write_jsonl(rows / "2026a_cs_s.jsonl", read_jsonl(rows / "2024b_cs_s.jsonl")[::-1])
     single = evaluate(model="single")

@@ -17,6 +17,7 @@ def stored(endpoint, store, rows):
     return preview(draft_run(config)).benchmarks[FULL].cached
 
 
+@pytest.mark.parametrize("s3_endpoint", ["seaweedfs"], indirect=True)
 def test_real_text_reaches_final_metrics_in_a_bucket_through_kills(prefect, evaluate, endpoint, bucket):
     rows = shared("data/arxivroll")
     undisturbed = evaluate(data={FULL: rows}, model="undisturbed")

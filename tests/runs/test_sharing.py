@@ -87,6 +87,7 @@ def test_the_lease_of_a_dead_process_on_another_machine_passes_on(evaluate, stor
     assert (evaluate().complete, said(caplog, "Another process, on elsewhere,")) == (True, 1)
 
 
+@pytest.mark.parametrize("s3_endpoint", ["seaweedfs"], indirect=True)
 def test_three_commands_share_a_bucket_and_outlive_the_one_that_is_killed(prefect, endpoint, flags, bucket):
     flags[-1], release = bucket, hold_replies(endpoint)
     holder = start("run", *flags, "--concurrency", 4)
