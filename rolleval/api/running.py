@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import pyarrow as pa
 
@@ -37,6 +37,8 @@ from rolleval.store.run_tables import sample_tables
 from rolleval.text import counted
 
 log = logging.getLogger(__name__)
+
+ResultT = TypeVar("ResultT")
 
 _OF_A_RESCORING = (*ATTEMPT_OPTIONS, *JudgeOptions.model_fields, *ServerOptions.model_fields, "cutoff", "encoding")
 
@@ -76,13 +78,10 @@ def run(config: RunConfig | Location | None = None, **options: Any) -> LoadedRes
     if isinstance(config, RunConfig):
         if options or config.benchmarks:
             raise InputError("give options and `benchmarks` as keywords, without a RunConfig: run(model=…, …)")
-        return _under_a_runner(partial(start, config))
+        return _loaded_result_of(partial(start, config))
     _check_names(options, list(RunConfig.model_fields))
     stated = {name: value for name, value in options.items() if value is not None}
-    runner = Runner()
-    card = start_card(read_file(Path(config) if config else None, stated), runner)
-    runner.raise_caught_signal()
-    return card
+    return _under_a_runner(partial(start_card, read_file(Path(config) if config else None, stated)))
 
 
 def resume(
@@ -97,7 +96,7 @@ def resume(
     options = {name: value for name, value in (("api_key", api_key), ("max_cost", max_cost)) if value is not None}
     if accept_failed:
         options["accept_failed"] = True
-    return _under_a_runner(partial(start_resume, run_to_resume(store_at(store), run_id, options)))
+    return _loaded_result_of(partial(start_resume, run_to_resume(store_at(store), run_id, options)))
 
 
 def load(run_id: str = "latest", *, store: str | os.PathLike[str] | None = None) -> LoadedResult:
@@ -114,7 +113,7 @@ def rescore(
     """
     _check_names(options, _OF_A_RESCORING)
     files = [keys] if isinstance(keys, str | os.PathLike) else keys
-    return _under_a_runner(partial(start_rescore, run_id, store, [os.fspath(file) for file in files], options))
+    return _loaded_result_of(partial(start_rescore, run_id, store, [os.fspath(file) for file in files], options))
 
 
 def retry(
@@ -132,7 +131,7 @@ def retry(
     """
     _check_names(options, ATTEMPT_OPTIONS)
     wanted = validated(RetryOptions, {"only": only, "matching": matching, "max_tokens": max_tokens})
-    return _under_a_runner(partial(start_retry, run_id, store, wanted, options))
+    return _loaded_result_of(partial(start_retry, run_id, store, wanted, options))
 
 
 def pick(
@@ -146,10 +145,7 @@ def pick(
     from rolleval.flows import commands
 
     options = validated(PickOptions, {"precision": precision, "max_cost": max_cost, "models": models})
-    runner = Runner()
-    result = commands.pick(read_watch(Path(file)), options, runner)
-    runner.raise_caught_signal()
-    return result
+    return _under_a_runner(partial(commands.pick, read_watch(Path(file)), options))
 
 
 def write_prompts(config: RunConfig, output: Location, *, reasoning_model: bool | None = None) -> WrittenPrompts:
@@ -166,7 +162,7 @@ def write_prompts(config: RunConfig, output: Location, *, reasoning_model: bool 
 
 def import_answers(config: RunConfig, *files: Location) -> LoadedResult:
     """Store and score the replies in a batch's output, EvalScope's predictions or lm-eval's samples."""
-    return _under_a_runner(partial(start_import, config, [os.fspath(file) for file in files]))
+    return _loaded_result_of(partial(start_import, config, [os.fspath(file) for file in files]))
 
 
 def import_bundle(file: Location, *, store: Location | None = None) -> LoadedResult | CardResult:
@@ -174,9 +170,7 @@ def import_bundle(file: Location, *, store: Location | None = None) -> LoadedRes
 
     A bundle of a card's several runs gives the table of models.
     """
-    runner = Runner()
-    result = start_bundle_import(file, store, runner)
-    runner.raise_caught_signal()
+    result = _under_a_runner(partial(start_bundle_import, file, store))
     return result if isinstance(result, CardResult) else LoadedResult(**dict(result))
 
 
@@ -288,8 +282,12 @@ def _check_names(options: Mapping[str, Any], allowed: Sequence[str]) -> None:
         raise InputError(f"{refused[0]} is not among the options that can be given here")
 
 
-def _under_a_runner(start: Callable[[Runner], results.RunResult]) -> LoadedResult:
+def _loaded_result_of(start: Callable[[Runner], results.RunResult]) -> LoadedResult:
+    return LoadedResult(**dict(_under_a_runner(start)))
+
+
+def _under_a_runner(start: Callable[[Runner], ResultT]) -> ResultT:
     runner = Runner()
     result = start(runner)
     runner.raise_caught_signal()
-    return LoadedResult(**dict(result))
+    return result
