@@ -18,7 +18,7 @@ from rolleval.report.rankings import leaderboard_blocks, leaderboard_figures, ta
 from rolleval.report.score_table import TITLE, score_table_blocks, score_table_figures
 from rolleval.report.tables import Block, Table, as_csv, as_html, as_html_page, as_latex, as_markdown
 from rolleval.report.terminal import WIDTH_IN_A_FILE, print_blocks
-from rolleval.runs.cards import card_of, rows_of_file, runs_apart, weightings_of
+from rolleval.runs.cards import card_of, manifests_named, rows_of_file, weightings_of
 from rolleval.runs.run import Run, open_run
 from rolleval.store.files import Store
 from rolleval.store.leaderboards import Leaderboard, read_leaderboard
@@ -127,7 +127,7 @@ def _table_of_board(store: Store, name: str) -> ModelTable:
 
 def _newest_runs(store: Store, reference: str, beside: Sequence[str]) -> Sequence[Run]:
     """Open the newest run that a reference names, and the older ones of that name that have further benchmarks."""
-    manifests = runs_apart(store, reference, beside)
+    manifests = list(manifests_named(store, reference, beside))
     newest = open_run(store, manifests[0].run_id)
     found = [newest]
     covered = {selected.name for selected in newest.manifest.benchmarks}

@@ -1,7 +1,7 @@
 """Find the runs that belong together, since one `rolleval run` of several models and benchmarks, a card, made them."""
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 
 from rolleval.command_results import Weighting
@@ -16,24 +16,27 @@ from rolleval.text import excerpt
 log = logging.getLogger(__name__)
 
 
-def runs_apart(store: Store, reference: str, beside: Collection[str]) -> list[Manifest]:
-    """Find the runs that a reference names, newest first, but for those whose own names are given `beside` it.
+def manifests_named(store: Store, reference: str, beside: Collection[str]) -> Iterator[Manifest]:
+    """Yield the manifests that a reference names, newest first. `beside` has the command's other references.
 
-    In `compare my-model warm`, the newest run of my-model may be the one that is called warm.
+    A run that one of those names is left out, unless no other is found. In `compare my-model warm`, the newest run of
+    my-model may be the one that is called warm.
     """
-    found = list(runs.find_runs(store, reference))
-    return [manifest for manifest in found if manifest.name == reference or manifest.name not in beside] or found
-
-
-def _newest(store: Store, reference: str, beside: Collection[str]) -> Manifest:
-    manifest = next(runs.find_runs(store, reference))
-    is_taken = manifest.name != reference and manifest.name in beside
-    return runs_apart(store, reference, beside)[0] if is_taken else manifest
+    left_out = []
+    is_found = False
+    for manifest in runs.find_runs(store, reference):
+        if manifest.name != reference and manifest.name in beside:
+            left_out.append(manifest)
+        else:
+            is_found = True
+            yield manifest
+    if not is_found:
+        yield from left_out
 
 
 def manifests_of(store: Store, reference: str, beside: Collection[str] = ()) -> list[Manifest]:
     """Find all that a reference stands for: a whole card for `latest`, a model's runs for its name, or one run."""
-    manifest = _newest(store, reference, beside)
+    manifest = next(manifests_named(store, reference, beside))
     others = manifest.companions(reference)
     return list(runs.readable_manifests(store, sorted([manifest.run_id, *others]))) if others else [manifest]
 
@@ -57,7 +60,7 @@ def card_of(store: Store, reference: str, beside: Collection[str] = ()) -> dict[
 
     A model may have none, if its run was deleted or never began.
     """
-    manifest = _newest(store, reference, beside)
+    manifest = next(manifests_named(store, reference, beside))
     others = manifest.companions(reference)
     if not (manifest.card and others):
         return {}
