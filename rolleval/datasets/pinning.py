@@ -310,8 +310,8 @@ class SubsetReader:
         self._hashes_by_id: dict[int, str] = {}
         self._oddities: Counter[str] = Counter()
         self._first_locations: dict[str, str] = {}
-        self._unreadable_files: list[str] = []
-        self._copies: list[str] = []
+        self._first_unreadable_file = ""
+        self._first_copied_file = ""
         self._earlier_hashes: set[str] = set()
         self._has_keys = False
 
@@ -332,11 +332,13 @@ class SubsetReader:
                 f"its scores would shrink by {self.broken_rows / self._position:.1%}. "
                 f"The first is in {self._first_broken_place}."
             )
-        copies = [
-            f"In {self._subset}, the rows of {name} are in another file too, so they count more than once and the "
-            "interval is too narrow. If the files are versions of one set, name just one file or folder."
-            for name in self._copies[:1]
-        ]
+        copies = []
+        if self._first_copied_file:
+            copies.append(
+                f"In {self._subset}, the rows of {self._first_copied_file} are in another file too, so they count more "
+                "than once and the interval is too narrow. If the files are versions of one set, name just one file "
+                "or folder."
+            )
         return (
             skipped
             + copies
@@ -355,10 +357,12 @@ class SubsetReader:
         if self.broken_rows == self._position:
             raise InputError(self._first_fault or f"{self._files[0].label} has no rows")
         if self.broken_rows and not self._skips_broken_rows:
-            of_a_file = "".join(
-                f"No row of {name} can be read. If it is no part of the set, name the file or the folder that is. "
-                for name in self._unreadable_files[:1]
-            )
+            of_a_file = ""
+            if self._first_unreadable_file:
+                of_a_file = (
+                    f"No row of {self._first_unreadable_file} can be read. If it is no part of the set, name the file "
+                    "or the folder that is. "
+                )
             raise InputError(
                 f"{self._first_fault}. {of_a_file}To go on without the broken rows ({self._broken_share}), add "
                 f"{option_with('skip_broken_rows', True)}"
@@ -375,16 +379,16 @@ class SubsetReader:
         return f"{self.broken_rows:,} of {self._position:,}"
 
     def _rows_beside_others(self, file: LocalFile) -> Iterator[StoredRow]:
-        """Yield the rows of one of a folder's files, and note if it seems to be no subject of the same set."""
+        """Yield the rows of one of a folder's files, and note if it is unreadable or a copy of earlier ones."""
         broken_before = self.broken_rows
         hashes = set()
         for row in self._rows_of(file):
             hashes.add(row.row_hash)
             yield row
         if not hashes and self.broken_rows > broken_before:
-            self._unreadable_files.append(file.label)
+            self._first_unreadable_file = self._first_unreadable_file or file.label
         if len(hashes) > 1 and len(hashes & self._earlier_hashes) >= _REPEATED_IN_A_COPY * len(hashes):
-            self._copies.append(file.label)
+            self._first_copied_file = self._first_copied_file or file.label
         self._earlier_hashes |= hashes
 
     def _rows_of(self, file: LocalFile) -> Iterator[StoredRow]:

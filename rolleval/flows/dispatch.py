@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
+from uuid import UUID
 
 import httpx2
 from prefect import State, get_client
@@ -129,7 +130,7 @@ class _Dispatcher:
         self._tag = f"rolleval-run-{attempt.run.id}"
         self._deployment: DeploymentResponse | None = None
         self._children: list[_Child] = []
-        self._replaced: list[FlowRun] = []
+        self._replaced_ids: set[UUID] = set()
         self._started: Counter[str] = Counter()
         """The highest number that a flow run of each part has, whichever parent has started it."""
         self._counts: dict[str, Counts] = {}
@@ -199,7 +200,7 @@ class _Dispatcher:
             # Prefect cancels the children of a cancelled flow run by itself, should it be out of reach just now.
             with suppress(httpx2.HTTPError):
                 self._wind_down()
-                self._end_the_replaced()
+                self._crash_replaced_flow_runs()
             self._control.progress.waits.pop("model", None)
         if self._is_under_a_cap:
             budget.spend(spent_or_lost(self._run) - spent_before)
@@ -404,7 +405,7 @@ class _Dispatcher:
             self._fail(child, StopReason(kind="other", text=f"It has crashed {child.tries} times. {reason}"))
             return
         log.warning("%s of %s is started again. %s", child.title, self._run.result.label, reason)
-        self._replaced.append(child.flow_run)
+        self._replaced_ids.add(child.flow_run.id)
         child.flow_run = self._start(child.part, child.flow_run.parameters.get("allowance"), scores=child.scores)
         child.tries += 1
         child.earlier_attempt = child.status.attempt if child.status else child.earlier_attempt
@@ -487,11 +488,12 @@ class _Dispatcher:
             if not child.is_over and child.state.is_running():
                 self._cancel(child.flow_run, message)
 
-    def _end_the_replaced(self) -> None:
+    def _crash_replaced_flow_runs(self) -> None:
         """A flow run that was slow to begin may have begun after it was replaced, and then have died unwatched."""
-        replaced = {flow_run.id for flow_run in self._replaced}
-        for flow_run in self._read_flow_runs() if replaced else ():
-            if flow_run.id in replaced and flow_run.state and flow_run.state.is_running():
+        if not self._replaced_ids:
+            return
+        for flow_run in self._read_flow_runs():
+            if flow_run.id in self._replaced_ids and flow_run.state and flow_run.state.is_running():
                 self._set_state(flow_run, Crashed(message="Another flow run has taken its place."))
 
     def _is_saving(self, child: _Child) -> bool:
