@@ -114,7 +114,7 @@ def _is_location_of(store: Store, location: str) -> bool:
 
 
 def _epochs_from_elsewhere(check: "_Check") -> Iterator[Problem]:
-    """Name each epoch that was opened in ignorance of runs whose answers it sets aside.
+    """Name each epoch that sets aside the answers of runs which were not in the store when it was opened.
 
     Its location alone would not do, since a store may have been moved, or be mounted at two paths.
     """
@@ -145,7 +145,7 @@ def _revisions(listing: datasets.Listing) -> set[str]:
 
 
 def _listings_from_elsewhere(store: Store, check: "_Check") -> Iterator[Problem]:
-    """Name a dataset's newest listings, if they were written elsewhere in ignorance of the one that they displace."""
+    """Name a dataset's newest listings, if they were written in a store that lacked the one they displace."""
     for (name, _), listings in check.listings.items():
         newest = listings[-1][1]
         if not newest.store or _is_location_of(store, newest.store):

@@ -23,7 +23,10 @@ _ENCODINGS = (
 _DETECTED_BYTES = 64 << 20
 _LONG_ASCII = re.compile(rb"(?<=[\t-~]{16})[\t-~]+(?=[\t-~]{16})")
 _LEAST_CONFIDENCE = {"windows-1251": 0.03, "windows-1252": 0.012}
-"""Below these, the text is mostly in a third code page. English with one odd sign scores far lower than Russian."""
+"""chardet must be this sure of a code page. Text in another one, such as KOI8-R, mostly scores less.
+
+The floor for Windows-1252 is lower, since English with a single accent or curly quote gives chardet little to go by.
+"""
 _LINE_BYTES = 1 << 16
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",

@@ -187,7 +187,7 @@ def scores_of(result: RunResult) -> dict[str, dict[str, float]]:
 
 
 def write_bundle(runs: Sequence[Run], file: BinaryIO) -> None:
-    runs = list(map(_fit_to_travel, runs))
+    runs = list(map(_checked_for_export, runs))
     card = _card_of([run.manifest for run in runs])
     headers = [_header_of(run, card) for run in runs]
     try:
@@ -208,7 +208,7 @@ def write_bundle(runs: Sequence[Run], file: BinaryIO) -> None:
                         member.write(b"".join(chunk))
 
 
-def _fit_to_travel(run: Run) -> Run:
+def _checked_for_export(run: Run) -> Run:
     result = run.result
     if not (result.complete and result.scoring_id):
         raise InputError(f"run {run.id} is incomplete, and a bundle holds only complete runs. {how_to_finish(result)}")

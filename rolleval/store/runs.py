@@ -68,13 +68,13 @@ def find_run(store: Store, reference: str) -> Manifest:
     if others:
         log.warning(
             "%s stands for %d runs, and this takes only %s. For another, give its id: %s.",
-            *(reference, len(others) + 1, _with_its_subject(manifest)),
-            excerpt(", ".join(map(_with_its_subject, readable_manifests(store, others))), 600),
+            *(reference, len(others) + 1, _id_with_model_and_datasets(manifest)),
+            excerpt(", ".join(map(_id_with_model_and_datasets, readable_manifests(store, others))), 600),
         )
     return manifest
 
 
-def _with_its_subject(manifest: Manifest) -> str:
+def _id_with_model_and_datasets(manifest: Manifest) -> str:
     return f"{manifest.run_id} ({manifest.row} on {', '.join(manifest.config['datasets'])})"
 
 

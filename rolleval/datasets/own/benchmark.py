@@ -180,11 +180,11 @@ def is_a_split(name: str) -> bool:
 
 def subject_of(path: PurePosixPath) -> str:
     """Return the last name in a path that is more than a split or a piece's number: `law` in `test/law_test.csv`."""
-    names = (_without_piece(path), *map(fold, path.parts[-2::-1]))
+    names = (_stem_without_number(path), *map(fold, path.parts[-2::-1]))
     return next(filter(None, map(_subject_in, names)), "")
 
 
-def _without_piece(path: PurePosixPath) -> str:
+def _stem_without_number(path: PurePosixPath) -> str:
     return re.sub(r"(^|_)\d+(_of_\d+\w*)?$", "", fold(path.stem))
 
 
@@ -219,7 +219,7 @@ def _best_rank(paths: Sequence[str]) -> int:
 
 
 def _rank(path: PurePosixPath) -> int:
-    words = _without_piece(path).split("_")
+    words = _stem_without_number(path).split("_")
     # `web_dev_test` is of the split test, but `train_without_test` is not.
     if words[-1] in _SPLITS and words[0] not in _SPLITS:
         words = words[-1:]
